@@ -1,0 +1,21 @@
+"""Find out whether an RL agent has stalled through interference, and get past the stall.
+
+The functions below load on first use, so that environment workers never import JAX.
+"""
+
+import importlib
+from typing import Any
+
+_MODULE_OF = {
+    "train": "runs",
+    "evaluate": "runs",
+    "run_experiment": "experiment",
+    "UserError": "messages",
+}
+__all__ = list(_MODULE_OF)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULE_OF:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_MODULE_OF[name]}"), name)

@@ -1,0 +1,3 @@
+from dopamine_memento.launchers.main import main
+
+main()

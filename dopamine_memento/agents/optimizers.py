@@ -1,0 +1,32 @@
+"""Dopamine's two optimisers."""
+
+from typing import Annotated, Literal
+
+import gin
+import optax
+from annotated_types import Ge, Lt
+
+from dopamine_memento.interfaces import NonNegative, Positive
+from dopamine_memento.messages import UserError
+
+OptimizerName = Literal["adam", "rmsprop"]
+_Decay = Annotated[float, Ge(0), Lt(1)]
+
+
+@gin.configurable(denylist=["name"])
+def create_optimizer(
+    name: OptimizerName,
+    learning_rate: NonNegative = 6.25e-5,
+    beta1: _Decay = 0.9,
+    beta2: _Decay = 0.999,
+    eps: Positive = 1.5e-4,
+    centered: bool = False,
+) -> optax.GradientTransformation:
+    """`beta2` is also RMSProp's decay. RMSProp starts as TensorFlow 1's did, which DQN used."""
+    if name == "rmsprop":
+        return optax.rmsprop(
+            learning_rate, beta2, eps, initial_scale=1.0, eps_in_sqrt=True, centered=centered
+        )
+    if centered:
+        raise UserError("create_optimizer.centered applies to 'rmsprop' only, not to 'adam'.")
+    return optax.adam(learning_rate, beta1, beta2, eps)

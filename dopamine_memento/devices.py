@@ -1,0 +1,71 @@
+"""The few places where the CPU and accelerators want different treatment."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+import jax
+import numpy as np
+
+from dopamine_memento.interfaces import Tree
+
+# The rest of the device's free memory is left for activations and the compiler's scratch space.
+_STORAGE_SHARE = 0.7
+
+Update = Callable[[Tree, Tree, Tree], tuple[Tree, Tree]]
+Prepare = Callable[[Tree, Tree, Tree], Tree]
+
+
+def on_accelerator() -> bool:
+    return jax.default_backend() != "cpu"
+
+
+def fits_on_accelerator(num_bytes: int) -> bool:
+    stats = jax.local_devices()[0].memory_stats() if on_accelerator() else None
+    if not stats or "bytes_limit" not in stats:
+        return False
+    return num_bytes < _STORAGE_SHARE * (stats["bytes_limit"] - stats["bytes_in_use"])
+
+
+def describe_device() -> str:
+    kind = jax.local_devices()[0].device_kind
+    if not on_accelerator() and Path("/dev/nvidiactl").exists():
+        return f"{kind} (JAX is not using this machine's NVIDIA GPU: pip install 'jax[cuda12]')"
+    return kind
+
+
+def _unchanged(state: Tree, shared: Tree, item: Tree) -> Tree:
+    return item
+
+
+def compile_block(update: Update, prepare: Prepare = _unchanged) -> Update:
+    """Compiles `state, output = update(state, shared, prepare(state, shared, item))` over items.
+
+    The result takes `(state, shared, items)`, with items stacked on a first axis, consumes `state`
+    and returns the new state and the stacked outputs. `prepare` may read only parts of the state
+    that `update` leaves alone.
+
+    An accelerator is bound by launches, so it gets one scan, with all items prepared at once. On
+    the CPU, convolution gradients run ten times slower inside a scan, so it gets a call per item.
+    """
+
+    def scan(state: Tree, shared: Tree, items: Tree) -> tuple[Tree, Tree]:
+        prepared = jax.vmap(prepare, in_axes=(None, None, 0))(state, shared, items)
+        return jax.lax.scan(lambda state, item: update(state, shared, item), state, prepared)
+
+    if on_accelerator():
+        return jax.jit(scan, donate_argnums=0)
+
+    update_once = jax.jit(
+        lambda state, shared, item: update(state, shared, prepare(state, shared, item)),
+        donate_argnums=0,
+    )
+
+    def loop(state: Tree, shared: Tree, items: Tree) -> tuple[Tree, Tree]:
+        columns, structure = jax.tree.flatten(jax.device_get(items))
+        outputs = []
+        for item in zip(*columns, strict=True):
+            state, output = update_once(state, shared, jax.tree.unflatten(structure, item))
+            outputs.append(output)
+        return state, jax.tree.map(lambda *values: np.stack(values), *outputs)
+
+    return loop

@@ -1,0 +1,172 @@
+"""The vector environment: lanes in worker processes, over shared memory."""
+
+import contextlib
+import mmap
+import os
+import pickle
+import socket
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import cloudpickle
+import numpy as np
+
+from dopamine_memento.envs.lane import LaneSettings
+from dopamine_memento.envs.worker import LaneGroup, step_layout
+from dopamine_memento.interfaces import Episode, Snapshot, State, Step
+from dopamine_memento.messages import UserError, say
+
+_REPLY_TIMEOUT_SECONDS = 600
+_WORKER_ENVIRONMENT = {
+    # Workers are the parallelism; their libraries need no threads of their own.
+    "OPENCV_FOR_THREADS_NUM": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+    # A user's environment module may import JAX, which must not claim the accelerator.
+    "JAX_PLATFORMS": "cpu",
+}
+
+
+def default_num_workers() -> int:
+    """All cores of a small machine; on a larger one, two are left to feed the accelerator."""
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    return cores if cores <= 4 else cores - 2
+
+
+class _InProcess:
+    """A lane group in this process, for `num_workers=0`."""
+
+    def __init__(self, group: LaneGroup) -> None:
+        self._group = group
+        self._result: list[Any] = []
+
+    def request(self, method: str, *arguments: Any) -> None:
+        self._result = getattr(self._group, method)(*arguments)
+
+    def result(self) -> list[Any]:
+        return self._result
+
+
+class _Worker:
+    """A lane group in a new interpreter.
+
+    Unlike `multiprocessing`, this neither forks JAX's threads nor imports the user's main module.
+    """
+
+    def __init__(self, memory_descriptor: int) -> None:
+        self._socket, theirs = socket.socketpair()
+        self._socket.settimeout(_REPLY_TIMEOUT_SECONDS)
+        self._replies = self._socket.makefile("rb")
+        descriptors = (theirs.fileno(), memory_descriptor)
+        search_path = [*map(os.path.abspath, sys.path), str(Path(__file__).parents[2])]
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", LaneGroup.__module__, str(os.getpid())]
+                + [str(descriptor) for descriptor in descriptors],
+                pass_fds=descriptors,
+                stdin=subprocess.DEVNULL,
+                env=os.environ | _WORKER_ENVIRONMENT | {"PYTHONPATH": os.pathsep.join(search_path)},
+                start_new_session=True,  # Ctrl-C is for the parent, which saves before it stops.
+            )
+
+    def send(self, message: Any) -> None:
+        with self._watch():
+            self._socket.sendall(pickle.dumps(message))
+
+    def request(self, method: str, *arguments: Any) -> None:
+        self.send((method, arguments))
+
+    def result(self) -> list[Any]:
+        with self._watch():
+            reply = pickle.load(self._replies)
+        if isinstance(reply, Exception):
+            raise reply
+        return reply
+
+    def close(self) -> None:
+        self._process.kill()
+        self._process.wait()
+        self._replies.close()
+        self._socket.close()
+
+    @contextlib.contextmanager
+    def _watch(self) -> Iterator[None]:
+        try:
+            yield
+        except (EOFError, ConnectionError, TimeoutError, pickle.UnpicklingError) as error:
+            fate = "stopped answering" if isinstance(error, TimeoutError) else "died"
+            raise UserError(f"An environment worker {fate}. Run again to resume.") from error
+
+
+class EnvPool:
+    """A `VectorEnv`. Each lane has its own random stream, so `num_workers` changes no result."""
+
+    def __init__(self, settings: LaneSettings, num_lanes: int, num_workers: int | None) -> None:
+        self.num_lanes = num_lanes
+        num_workers = min(num_lanes, default_num_workers() if num_workers is None else num_workers)
+        layout = step_layout(settings, num_lanes)
+        self._groups: list[_InProcess | _Worker] = []
+        # The file has no name, so nothing is left behind however the processes end.
+        with contextlib.ExitStack() as cleanup, tempfile.TemporaryFile() as file:
+            file.truncate(layout.itemsize)
+            memory = mmap.mmap(file.fileno(), 0)
+            self._shared = np.ndarray((), layout, memory)
+            if num_workers == 0:
+                group = LaneGroup(settings, range(num_lanes), num_lanes, memory)
+                self._groups.append(_InProcess(group))
+            else:
+                for lanes in np.array_split(np.arange(num_lanes), num_workers):
+                    worker = cleanup.enter_context(contextlib.closing(_Worker(file.fileno())))
+                    worker.send(cloudpickle.dumps((settings, lanes.tolist(), num_lanes)))
+                    self._groups.append(worker)
+            self._results()
+            self._cleanup = cleanup.pop_all()
+
+    def restart(self, seed: Sequence[int], start_states: Sequence[Snapshot] = ()) -> Step:
+        self._call("restart", seed, start_states)
+        return self.current_step()
+
+    def send(self, actions: np.ndarray) -> None:
+        self._request("step", actions.tolist())
+
+    def receive(self) -> tuple[Step, list[Episode]]:
+        episodes = self._results()
+        return self.current_step(), episodes
+
+    def current_step(self) -> Step:
+        status = self._shared["status"]
+        fields = (status[name].copy() for name in Step._fields[1:])
+        return Step(self._shared["stacks"].copy(), *fields)
+
+    def screenshot(self, lane: int) -> np.ndarray | None:
+        return self._call("screenshot", lane)[0]
+
+    def get_state(self) -> State:
+        return {"lanes": self._call("get_state")}
+
+    def set_state(self, state: State) -> None:
+        if lost := self._call("set_state", state["lanes"]).count(False):
+            say(f"The emulator could not restore {lost} lanes; they begin new episodes.")
+
+    def close(self) -> None:
+        self._cleanup.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _request(self, method: str, *arguments: Any) -> None:
+        for group in self._groups:
+            group.request(method, *arguments)
+
+    def _results(self) -> list[Any]:
+        return [item for group in self._groups for item in group.result()]
+
+    def _call(self, method: str, *arguments: Any) -> list[Any]:
+        self._request(method, *arguments)
+        return self._results()

@@ -1,0 +1,84 @@
+"""Snapshots for environments that cannot save their state: a seed and the actions since."""
+
+import abc
+import hashlib
+
+import numpy as np
+
+from dopamine_memento.interfaces import Outcome, State
+from dopamine_memento.messages import UserError
+
+
+class ReplayedEmulator(abc.ABC):
+    """Restores a state by playing its episode again, and checks that it came out the same."""
+
+    def __init__(self, rng: np.random.Generator) -> None:
+        self._rng = rng
+
+    @abc.abstractmethod
+    def _draw_seed(self) -> int: ...
+
+    @abc.abstractmethod
+    def _begin(self, seed: int) -> np.ndarray: ...
+
+    @abc.abstractmethod
+    def _advance(self, action: int) -> Outcome: ...
+
+    @abc.abstractmethod
+    def _reseed(self, seed: int) -> None:
+        """Changes the noise from here on, where the environment allows it."""
+
+    def reset(self, power_on: bool) -> np.ndarray:
+        return self._reset_with(self._draw_seed())
+
+    def step(self, action: int) -> Outcome:
+        outcome = self._advance(action)
+        self._actions.append(action)
+        self._frame = outcome.frame
+        self._score += float(outcome.reward)
+        return outcome
+
+    def save(self) -> State:
+        return {
+            "seed": self._seed,
+            "actions": np.array(self._actions, np.int32),
+            "reseeds": list(self._reseeds),
+            "digest": self._digest(),
+        }
+
+    def load(self, state: State, fresh_noise: bool) -> None:
+        self._reset_with(state["seed"])
+        for position, seed in state["reseeds"]:
+            self._replay(state["actions"][len(self._actions) : position])
+            self._record_reseed(seed)
+        self._replay(state["actions"][len(self._actions) :])
+        if len(self._actions) != len(state["actions"]) or self._digest() != state["digest"]:
+            raise UserError(
+                "The environment does not repeat an episode from its seed and actions, "
+                "so its states cannot be restored."
+            )
+        if fresh_noise:
+            self._record_reseed(int(self._rng.integers(2**31)))
+
+    def lives(self) -> None:
+        return None
+
+    def _reset_with(self, seed: int) -> np.ndarray:
+        self._seed = seed
+        self._actions: list[int] = []
+        self._reseeds: list[tuple[int, int]] = []
+        self._score = 0.0
+        self._frame = self._begin(seed)
+        return self._frame
+
+    def _replay(self, actions: np.ndarray) -> None:
+        for action in actions.tolist():
+            if self.step(action).terminated:
+                return
+
+    def _record_reseed(self, seed: int) -> None:
+        self._reseeds.append((len(self._actions), seed))
+        self._reseed(seed)
+
+    def _digest(self) -> str:
+        return hashlib.sha256(self._frame.tobytes() + repr(self._score).encode()).hexdigest()

@@ -1,0 +1,48 @@
+"""Snapshots as portable files, and the check that they suit a game."""
+
+import dataclasses
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from dopamine_memento import storage
+from dopamine_memento.interfaces import Game, Snapshot, State
+from dopamine_memento.messages import UserError
+
+
+def to_state(snapshot: Snapshot) -> State:
+    return dict(vars(snapshot))
+
+
+def save(snapshot: Snapshot, path: Path) -> None:
+    storage.save_tree(path, to_state(snapshot), compress=True)
+
+
+def load(path: Path) -> Snapshot:
+    try:
+        return Snapshot(**storage.load_tree(path))
+    except TypeError:
+        raise UserError(f"{path} is not a snapshot.") from None
+
+
+def verify(snapshots: Sequence[Snapshot], game: Game, stack_size: int) -> list[Snapshot]:
+    """Restores each snapshot once, and returns it as the installed emulator would have saved it."""
+    if not snapshots:
+        return []
+    spec = game.spec
+    emulator = game.open(np.random.default_rng(0))
+    verified = []
+    for snapshot in snapshots:
+        if (snapshot.suite, snapshot.game) != (spec.suite, spec.game):
+            raise UserError(f"The snapshot is of {snapshot.game}, but this run plays {spec.game}.")
+        if snapshot.frames.shape != (stack_size, *spec.frame_shape):
+            raise UserError(
+                f"The snapshot holds frames of shape {snapshot.frames.shape}, but this run's "
+                f"stack_size and screen give {(stack_size, *spec.frame_shape)}."
+            )
+        emulator.load(snapshot.emulator_state, fresh_noise=False)
+        verified.append(
+            dataclasses.replace(snapshot, emulator=spec.emulator, emulator_state=emulator.save())
+        )
+    return verified

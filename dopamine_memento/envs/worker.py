@@ -1,0 +1,96 @@
+"""A group of lanes, and the process that serves one. Run as a module by `pool.py`."""
+
+import mmap
+import os
+import pickle
+import socket
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Sequence
+from io import BufferedIOBase
+from typing import Any
+
+import numpy as np
+
+from dopamine_memento.envs.lane import STATUS_DTYPE, Lane, LaneSettings
+from dopamine_memento.interfaces import IDLE, Episode, Snapshot, State
+from dopamine_memento.messages import UserError
+
+
+def step_layout(settings: LaneSettings, num_lanes: int) -> np.dtype:
+    """How one step of all lanes lies in shared memory."""
+    spec = settings.game.spec
+    stacks_shape = (num_lanes, settings.stack_size, *spec.frame_shape)
+    fields = [("stacks", spec.frame_dtype, stacks_shape), ("status", STATUS_DTYPE, (num_lanes,))]
+    return np.dtype(fields, align=True)
+
+
+class LaneGroup:
+    """Some lanes of a vector. Each method returns a list, which the pool joins in lane order."""
+
+    def __init__(
+        self, settings: LaneSettings, indices: Sequence[int], num_lanes: int, memory: mmap.mmap
+    ) -> None:
+        shared = np.ndarray((), step_layout(settings, num_lanes), memory)
+        self._lanes = [
+            Lane(i, settings, shared["stacks"][i], shared["status"][i : i + 1]) for i in indices
+        ]
+
+    def restart(self, seed: Sequence[int], start_states: Sequence[Snapshot]) -> list[None]:
+        for lane in self._lanes:
+            lane.restart(seed, start_states)
+        return []
+
+    def step(self, actions: Sequence[int]) -> list[Episode]:
+        moving = (lane for lane in self._lanes if actions[lane.index] != IDLE)
+        return [episode for lane in moving if (episode := lane.step(actions[lane.index]))]
+
+    def screenshot(self, index: int) -> list[np.ndarray | None]:
+        return [lane.screenshot() for lane in self._lanes if lane.index == index]
+
+    def get_state(self) -> list[State]:
+        return [lane.get_state() for lane in self._lanes]
+
+    def set_state(self, states: Sequence[State]) -> list[bool]:
+        return [lane.set_state(states[lane.index]) for lane in self._lanes]
+
+
+def _exit_with_parent(parent_pid: int) -> None:
+    # An idle worker notices its parent's end on the socket; this covers a busy or stuck one.
+    while os.getppid() == parent_pid:
+        time.sleep(0.2)
+    os._exit(1)
+
+
+def _reply(channel: BufferedIOBase, message: Any) -> None:
+    pickle.dump(message, channel)
+    channel.flush()
+
+
+def _serve(channel: BufferedIOBase, memory: mmap.mmap) -> None:
+    settings, indices, num_lanes = pickle.loads(pickle.load(channel))
+    group = LaneGroup(settings, indices, num_lanes, memory)
+    _reply(channel, [])
+    while True:
+        method, arguments = pickle.load(channel)
+        _reply(channel, getattr(group, method)(*arguments))
+
+
+def main() -> None:
+    parent_pid, socket_descriptor, memory_descriptor = map(int, sys.argv[1:])
+    threading.Thread(target=_exit_with_parent, args=(parent_pid,), daemon=True).start()
+    channel = socket.socket(fileno=socket_descriptor).makefile("rwb")
+    try:
+        _serve(channel, mmap.mmap(memory_descriptor, 0))
+    except (EOFError, ConnectionError):
+        os._exit(0)
+    except UserError as error:
+        _reply(channel, UserError(str(error)))
+    except Exception:
+        _reply(channel, RuntimeError(f"An environment failed:\n{traceback.format_exc()}"))
+
+
+if __name__ == "__main__":
+    main()

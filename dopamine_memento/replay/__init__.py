@@ -1,0 +1,1 @@
+"""Stored experience, and ways of sampling it."""

@@ -1,0 +1,46 @@
+"""A sum tree with wide nodes, so that a few numpy calls serve hundreds of samples."""
+
+import math
+
+import numpy as np
+
+_FAN_OUT = 32
+
+
+class SumTree:
+    """Each node is summed afresh from its children, so the tree depends on its leaves alone."""
+
+    def __init__(self, size: int) -> None:
+        # Leaves first. Each level is [nodes of the level above, fan-out].
+        self._levels: list[np.ndarray] = []
+        while not self._levels or size > 1:
+            size = math.ceil(size / _FAN_OUT)
+            self._levels.append(np.zeros((size, _FAN_OUT)))
+
+    @property
+    def leaves(self) -> np.ndarray:
+        return self._levels[0].reshape(-1)
+
+    @property
+    def total(self) -> float:
+        return float(self._levels[-1].sum())
+
+    def set(self, indices: np.ndarray, values: np.ndarray | float) -> None:
+        self.leaves[indices] = values
+        for below, above in zip(self._levels, self._levels[1:], strict=False):
+            indices = np.unique(indices // _FAN_OUT)
+            above.reshape(-1)[indices] = below[indices].sum(axis=1)
+
+    def find(self, fractions: np.ndarray) -> np.ndarray:
+        """The leaves at the given fractions of the total. Never a leaf whose value is zero."""
+        remaining = fractions.reshape(-1) * self.total
+        nodes = np.zeros(len(remaining), np.int64)
+        samples = np.arange(len(remaining))
+        for level in reversed(self._levels):
+            ends = level[nodes].cumsum(axis=1)
+            # Rounding must not carry a sample past the node's last non-empty child.
+            remaining = np.minimum(remaining, np.nextafter(ends[:, -1], 0))
+            children = (ends > remaining[:, None]).argmax(axis=1)
+            remaining -= np.where(children > 0, ends[samples, children - 1], 0)
+            nodes = nodes * _FAN_OUT + children
+        return nodes.reshape(fractions.shape)

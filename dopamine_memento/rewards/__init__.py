@@ -1,0 +1,1 @@
+"""What the agent learns from. Logs, scores and contexts always use the raw reward."""

@@ -1,0 +1,110 @@
+"""Files that survive a crash and hold no pickles."""
+
+import contextlib
+import json
+import os
+import zipfile
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+from dopamine_memento.interfaces import State
+from dopamine_memento.messages import UserError
+
+# Of run directories, checkpoints and snapshots alike.
+FORMAT_VERSION = 1
+
+
+class DamagedFileError(UserError):
+    def __init__(self, path: Path, reason: object) -> None:
+        super().__init__(f"{path} is missing or damaged ({reason}).")
+
+
+def check_format(version: object, path: Path) -> None:
+    if not isinstance(version, int):
+        raise DamagedFileError(path, "it names no format version")
+    if version > FORMAT_VERSION:
+        raise UserError(
+            f"{path} has format {version}, but this dopamine_memento reads up to format "
+            f"{FORMAT_VERSION}. Upgrade the package."
+        )
+
+
+def sync(path: Path) -> None:
+    """Waits until a file or a directory's listing is on disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+@contextlib.contextmanager
+def replace_file(path: Path) -> Iterator[IO[bytes]]:
+    """Opens a file that takes the place of `path` only once it is whole."""
+    partial = path.with_name(path.name + ".partial")
+    try:
+        with partial.open("wb") as file:
+            yield file
+        sync(partial)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with replace_file(path) as file:
+        file.write(text.encode())
+
+
+def write_json(path: Path, content: State) -> None:
+    versioned = {"format_version": FORMAT_VERSION, **content}
+    write_text(path, json.dumps(versioned, indent=1, allow_nan=False) + "\n")
+
+
+def read_json(path: Path) -> State:
+    try:
+        content = dict(json.loads(path.read_bytes()))
+    except (OSError, ValueError, TypeError) as error:
+        raise DamagedFileError(path, error) from None
+    check_format(content.pop("format_version", None), path)
+    return content
+
+
+def save_tree(path: Path, tree: State, compress: bool = False) -> None:
+    """Writes an .npz file: the arrays and bytes of `tree`, and its other values as JSON."""
+    arrays: dict[str, Any] = {}
+
+    def set_aside(value: np.ndarray | np.generic | bytes) -> Any:
+        if isinstance(value, np.generic):
+            return value.item()
+        name = str(len(arrays))
+        is_bytes = isinstance(value, bytes)
+        arrays[name] = np.frombuffer(value, np.uint8) if is_bytes else value
+        return {"__bytes__" if is_bytes else "__array__": name}
+
+    text = json.dumps({"format_version": FORMAT_VERSION, "tree": tree}, default=set_aside)
+    with replace_file(path) as file:
+        save = np.savez_compressed if compress else np.savez
+        save(file, json=np.frombuffer(text.encode(), np.uint8), **arrays)
+
+
+def load_tree(path: Path) -> State:
+    try:
+        with path.open("rb") as file, np.load(file, allow_pickle=False) as arrays:
+
+            def put_back(node: State) -> Any:
+                if "__bytes__" in node:
+                    return arrays[node["__bytes__"]].tobytes()
+                return arrays[node["__array__"]] if "__array__" in node else node
+
+            content = json.loads(arrays["json"].tobytes(), object_hook=put_back)
+    except (OSError, ValueError, TypeError, LookupError, EOFError, RuntimeError) as error:
+        raise DamagedFileError(path, "not a file that this library wrote") from error
+    except (zipfile.BadZipFile, zlib.error) as error:
+        raise DamagedFileError(path, error) from None
+    check_format(content.get("format_version"), path)
+    return content["tree"]

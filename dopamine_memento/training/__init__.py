@@ -1,0 +1,1 @@
+"""One run: its configuration, loop, evaluation, logs and checkpoints."""

@@ -1,0 +1,196 @@
+"""A gin configuration as a value: checked, comparable, and active only for a while."""
+
+import contextlib
+import copy
+import dataclasses
+import inspect
+import itertools
+import typing
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import gin
+import pydantic
+from gin import config as gin_config
+
+from dopamine_memento.messages import UserError, suggest
+from dopamine_memento.training import gin_files
+from dopamine_memento.training.gin_files import Binding, Import, Key, Macro, Statement
+
+# Dopamine's files bind this even where replay is uniform.
+_MAY_BE_UNUSED = "PrioritizedSamplingDistribution.max_capacity"
+_STRICT = pydantic.ConfigDict(strict=True, arbitrary_types_allowed=True, allow_inf_nan=False)
+
+_active: list["Config"] = []
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    """Bindings with their macros resolved, and the user's modules that they need."""
+
+    imports: tuple[str, ...] = ()
+    bindings: Mapping[Key, Any] = dataclasses.field(default_factory=dict)
+
+    def extend(self, files: Sequence[str | Path] = (), bindings: Sequence[str] = ()) -> "Config":
+        """Adds gin files, then bindings. Later ones win."""
+        sources = itertools.chain(
+            (gin_files.parse_file(gin_files.find(name)) for name in _as_list(files)),
+            (gin_files.parse_text(text.strip()) for text in _as_list(bindings)),
+        )
+        imports, added = _resolve(itertools.chain.from_iterable(sources))
+        checked = {key: _check_value(key, value) for key, value in added.items()}
+        return Config(tuple(dict.fromkeys([*self.imports, *imports])), {**self.bindings, **checked})
+
+    def set(self, values: Mapping[str, Any]) -> "Config":
+        """Binds Python values to names such as `Runner.seed`."""
+        added = {gin_files.parse_key(name): value for name, value in values.items()}
+        return Config(self.imports, {**self.bindings, **added})
+
+    def get(self, name: str) -> Any:
+        return self.bindings.get(gin_files.parse_key(name))
+
+    def binds(self, configurable: str) -> bool:
+        return any(key.configurable == configurable for key in self.bindings)
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        """Makes this gin's global configuration, and then the one before it again."""
+        _active.append(self)
+        try:
+            self._install()
+            yield
+        finally:
+            _active.pop()
+            (_active[-1] if _active else Config())._install()
+
+    def operative(self) -> "Config":
+        """What has taken effect since this became active, defaults included.
+
+        Bindings of a function that one of those refers to count too: it may be called later.
+        """
+        _, used = _resolve(gin_files.parse_text(gin.operative_config_str()))
+        while referred := {
+            key: value
+            for reference in gin_config.iterate_references(list(used.values()))
+            for key, value in self.bindings.items()
+            if key not in used
+            and key.selector == reference.configurable.selector
+            and key.scope in ("", "/".join(reference.scopes))
+        }:
+            used |= referred
+        return Config(self.imports, used)
+
+    def check_all_used(self) -> None:
+        """Refuses a binding that gin would silently ignore. Call it once everything is built."""
+        used = self.operative().bindings
+        for key in self.bindings:
+            if key not in used and str(key) != _MAY_BE_UNUSED:
+                twins = [str(other) for other in used if other.parameter == key.parameter]
+                cause = f"the scope {key.scope!r}" if key.scope else key.configurable
+                hint = f" Did you mean {' or '.join(twins)}?" if twins else ""
+                raise UserError(
+                    f"{key} would have no effect: nothing in this command uses {cause}.{hint}"
+                )
+
+    def differences(self, stored: "Config", ignoring: Iterable[str]) -> list[str]:
+        """How this operative configuration departs from a stored one.
+
+        A parameter that the stored one lacks, at its default here, came with a newer release.
+        """
+
+        def show(config: Config, key: Key) -> str:
+            return repr(config.bindings[key]) if key in config.bindings else "unset"
+
+        return [
+            f"{key} was {show(stored, key)} and is now {show(self, key)}"
+            for key in sorted({*self.bindings, *stored.bindings})
+            if str(key) not in ignoring
+            and self.bindings.get(key, ...) != stored.bindings.get(key, ...)
+            and (key in stored.bindings or self.bindings[key] != _default(key))
+        ]
+
+    def to_text(self) -> str:
+        with self.active():
+            return "".join(f"import {module}\n" for module in self.imports) + gin.config_str()
+
+    def _install(self) -> None:
+        gin.clear_config()
+        for key, value in self.bindings.items():
+            gin.bind_parameter(tuple(key), value)
+
+
+def _as_list(items: Any) -> list[Any]:
+    return [items] if isinstance(items, str | Path) else list(items)
+
+
+def _resolve(statements: Iterable[Statement]) -> tuple[list[str], dict[Key, Any]]:
+    imports, macros, bindings, mentioned = [], {}, {}, set()
+    for statement in statements:
+        match statement:
+            case Import(module):
+                imports.append(module)
+                continue
+            case Macro(name, value):
+                macros[name] = value
+            case Binding(key, value):
+                bindings[key] = value
+        mentioned |= {_macro_name(item) for item in gin_config.iterate_references(value)}
+    for name in macros:
+        if name not in mentioned:
+            nearest = suggest(name, filter(None, mentioned))
+            raise UserError(f"The macro {name} would have no effect: nothing uses it.{nearest}")
+    return imports, {key: _substitute(value, macros) for key, value in bindings.items()}
+
+
+def _macro_name(value: Any) -> str | None:
+    is_reference = isinstance(value, gin_config.ConfigurableReference)
+    return "/".join(value.scopes) if is_reference and value.selector == "gin.macro" else None
+
+
+def _substitute(value: Any, macros: Mapping[str, Any]) -> Any:
+    if name := _macro_name(value):
+        if name not in macros:
+            raise UserError(f"The macro %{name} has no value.{suggest(name, macros)}")
+        return _substitute(macros[name], {key: macros[key] for key in macros if key != name})
+    if isinstance(value, list | tuple):
+        return type(value)(_substitute(item, macros) for item in value)
+    if isinstance(value, dict):
+        return {key: _substitute(item, macros) for key, item in value.items()}
+    return value
+
+
+def _constructor(key: Key) -> Any:
+    target = gin_config._REGISTRY[key.selector].wrapped
+    return inspect.unwrap(target.__init__ if inspect.isclass(target) else target)
+
+
+def _default(key: Key) -> Any:
+    parameter = inspect.signature(_constructor(key)).parameters.get(key.parameter)
+    return parameter.default if parameter else ...
+
+
+def _check_value(key: Key, value: Any) -> Any:
+    """Holds a value to the annotation of our parameter. Whole floats, such as 1e6, may count."""
+    references = list(gin_config.iterate_references(value))
+    owner = gin_config._REGISTRY[key.selector].wrapped
+    if not owner.__module__.startswith("dopamine_memento.") or any(r.evaluate for r in references):
+        return value
+    annotated = owner if dataclasses.is_dataclass(owner) else _constructor(key)
+    hint = inspect.get_annotations(annotated).get(key.parameter)
+    hint = hint or typing.get_type_hints(annotated, include_extras=True).get(key.parameter, Any)
+    adapter: pydantic.TypeAdapter[Any] = pydantic.TypeAdapter(hint, config=_STRICT)
+    for candidate in (value, _whole_floats_to_ints(value)):
+        try:
+            adapter.validate_python(copy.deepcopy(candidate))  # The copy resolves references.
+            return candidate
+        except pydantic.ValidationError as error:
+            reasons = dict.fromkeys(e["msg"].removeprefix("Input ") for e in error.errors())
+    explanation = ", or ".join(reasons).replace("should be callable", "should be a @reference")
+    raise UserError(f"{key} = {value!r}: it {explanation}.")
+
+
+def _whole_floats_to_ints(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return type(value)(map(_whole_floats_to_ints, value))
+    return int(value) if isinstance(value, float) and value.is_integer() else value

@@ -1,0 +1,121 @@
+"""Finds and parses gin files, with errors that name the line."""
+
+import importlib
+import re
+import tokenize
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from gin import config as gin_config
+from gin import config_parser
+
+from dopamine_memento.messages import UserError, suggest
+
+_PACKAGE = Path(__file__).parents[1]
+# A wheel holds the files inside the package; a checkout holds them beside it.
+SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "gin"
+
+
+class Key(NamedTuple):
+    scope: str
+    selector: str  # With its module.
+    parameter: str
+
+    @property
+    def configurable(self) -> str:
+        return self.selector.rpartition(".")[2]
+
+    def __str__(self) -> str:
+        return f"{self.scope}/{self.configurable}.{self.parameter}".removeprefix("/")
+
+
+class Import(NamedTuple):
+    module: str
+
+
+class Macro(NamedTuple):
+    name: str
+    value: Any
+
+
+class Binding(NamedTuple):
+    key: Key
+    value: Any
+
+
+Statement = Import | Macro | Binding
+
+
+def find(name: str | Path, first_place: Path = Path()) -> Path:
+    for place in (first_place, Path(), SHIPPED):
+        if (path := place / Path(name).expanduser()).is_file():
+            return path.resolve()
+    shipped = (path.relative_to(SHIPPED).as_posix() for path in SHIPPED.rglob("*.gin"))
+    raise UserError(f"There is no gin file {str(name)!r}.{suggest(str(name), shipped)}")
+
+
+def parse_key(name: str | tuple[str, str, str]) -> Key:
+    return Key(*gin_config.ParsedBindingKey.parse(name).scope_selector_arg)
+
+
+def parse_file(path: Path, including: tuple[Path, ...] = ()) -> Iterator[Statement]:
+    if path in including:
+        raise UserError(f"{path} includes itself.")
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeDecodeError) as error:
+        raise UserError(f"{path} cannot be read as UTF-8 text ({error}).") from None
+    return parse_text(text, (*including, path))
+
+
+def parse_text(text: str, including: tuple[Path, ...] = ()) -> Iterator[Statement]:
+    """`including` lists the files that led to this text, the last of which holds it."""
+
+    def error_at(line: int | None, problem: str) -> UserError:
+        where = f"{including[-1]}, line {line}" if including else f"Binding {text!r}"
+        return UserError(f"{where}: {problem}")
+
+    line = None
+    try:
+        for statement in config_parser.ConfigParser(text, gin_config.ParserDelegate()):
+            line = statement.location.line_num
+            yield from _interpret(statement, including)
+    except SyntaxError as error:
+        hint = "Gin cannot parse this. Is a string missing its quotes?"
+        raise error_at(error.lineno, f"{hint} ({str(error.msg).splitlines()[0]})") from None
+    except tokenize.TokenError as error:
+        raise error_at(error.args[1][0], "a bracket or a quote is left open.") from None
+    except (ValueError, KeyError, TypeError, ImportError) as error:
+        located = re.search(r"line (\d+)", str(error))
+        raise error_at(int(located[1]) if located else line, _explain(error)) from None
+
+
+def _interpret(statement: Any, including: tuple[Path, ...]) -> Iterator[Statement]:
+    if isinstance(statement, config_parser.IncludeStatement):
+        beside = including[-1].parent if including else Path()
+        yield from parse_file(find(statement.filename, beside), including)
+    elif isinstance(statement, config_parser.ImportStatement):
+        # Dopamine's own files import its modules for names that this library provides.
+        if statement.module.partition(".")[0] != "dopamine":
+            importlib.import_module(statement.module)
+            yield Import(statement.module)
+    elif isinstance(statement, config_parser.BindingStatement):
+        scope, selector, parameter, value, _ = statement
+        if parameter:
+            yield Binding(parse_key((scope, selector, parameter)), value)
+        else:
+            yield Macro(f"{scope}/{selector}".removeprefix("/"), value)
+
+
+def _explain(error: Exception) -> str:
+    """Gin's first line, with the nearest names to one that it does not know."""
+    message = str(error).partition("\n")[0]
+    registry = gin_config._REGISTRY
+    if match := re.match(r"Configurable '(.+)' doesn't have a parameter named '(.+)'", message):
+        spec = gin_config._get_cached_arg_spec(registry.get_match(match[1]).wrapped)
+        return message + suggest(match[2], spec.args + spec.kwonlyargs)
+    if match := re.match(r"No configurable matching (?:reference )?'@?([\w./]+)", message):
+        names = (configurable.name for _, configurable in registry.items())
+        return message + suggest(match[1].rpartition(".")[2], names)
+    return message

@@ -1,0 +1,85 @@
+"""Writes what an iteration produced: JSON-lines logs and TensorBoard events."""
+
+import json
+import statistics
+from collections.abc import Sequence
+from pathlib import Path
+
+from tensorboardX import SummaryWriter
+
+from dopamine_memento import storage
+from dopamine_memento.interfaces import Episode, State
+from dopamine_memento.training.run_directory import RunDirectory, read_rows
+
+_DOPAMINE_TAGS = {
+    "episodes": "NumEpisodes",
+    "average_return": "AverageReturns",
+    "average_steps_per_second": "AverageStepsPerSecond",
+}
+
+
+def episode_row(phase: str, iteration: int, episode: Episode) -> State:
+    row = {
+        "phase": phase,
+        "iteration": iteration,
+        "return": episode.score,
+        "start_score": episode.start_score,
+        "length": episode.length,
+        "terminated": episode.terminated,
+    }
+    return row | {"score_wraps": episode.score_wraps} if episode.score_wraps else row
+
+
+def phase_metrics(phase: str, episodes: Sequence[State], steps: int, seconds: float) -> State:
+    returns = [episode["return"] for episode in episodes]
+    lengths = [episode["length"] for episode in episodes]
+    metrics = {
+        "episodes": len(episodes),
+        "average_return": statistics.fmean(returns) if episodes else None,
+        "max_return": max(returns, default=None),
+        "average_length": statistics.fmean(lengths) if episodes else None,
+        "average_steps_per_second": steps / seconds if seconds else None,
+    }
+    return {f"{phase}_{name}": value for name, value in metrics.items()}
+
+
+def _to_lines(rows: Sequence[State]) -> str:
+    return "".join(json.dumps(row, allow_nan=False) + "\n" for row in rows)
+
+
+def _append(path: Path, rows: Sequence[State]) -> None:
+    with path.open("a") as file:
+        file.write(_to_lines(rows))
+    storage.sync(path)
+
+
+class Logs:
+    """Logs are written before their checkpoint, so a resume drops the rows that it will redo."""
+
+    def __init__(self, directory: RunDirectory, iterations_done: int) -> None:
+        self._directory = directory
+        kept = {
+            path: [row for row in read_rows(path) if row["iteration"] < iterations_done]
+            for path in (directory.metrics, directory.episodes)
+        }
+        if [row["iteration"] for row in kept[directory.metrics]] != list(range(iterations_done)):
+            reason = f"the checkpoint expects a row for each of {iterations_done} iterations"
+            raise storage.DamagedFileError(directory.metrics, reason)
+        for path, rows in kept.items():
+            storage.write_text(path, _to_lines(rows))
+        self._events = SummaryWriter(
+            str(directory.tensorboard.absolute()), purge_step=iterations_done or None
+        )
+
+    def write(self, metrics: State, episodes: Sequence[State]) -> None:
+        _append(self._directory.episodes, episodes)
+        _append(self._directory.metrics, [metrics])
+        for key, value in metrics.items():
+            phase, _, name = key.partition("_")
+            if phase in ("train", "eval") and value is not None:
+                tag = _DOPAMINE_TAGS.get(name, name.title().replace("_", ""))
+                self._events.add_scalar(f"{phase.title()}/{tag}", value, metrics["iteration"])
+        self._events.flush()
+
+    def close(self) -> None:
+        self._events.close()

@@ -1,0 +1,107 @@
+"""The files of a run, and reading them back. Nothing here imports JAX."""
+
+import contextlib
+import json
+import math
+import statistics
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+import filelock
+
+from dopamine_memento import storage
+from dopamine_memento.interfaces import State
+from dopamine_memento.messages import UserError
+
+
+def read_rows(path: Path) -> list[State]:
+    """The rows of a JSON-lines log, less a last one that a kill cut short."""
+    if not path.exists():
+        return []
+    lines = path.read_bytes().split(b"\n")
+    rows = []
+    for number, line in enumerate(lines, 1):
+        if not line.strip():
+            continue
+        try:
+            row = json.loads(line)
+            if not isinstance(row["iteration"], int):
+                raise TypeError
+        except (ValueError, TypeError, KeyError):
+            if number == len(lines):
+                break
+            raise storage.DamagedFileError(path, f"line {number} is not a log row") from None
+        rows.append(row)
+    return rows
+
+
+def final_score(metrics: Sequence[State]) -> float | None:
+    """A run's score: its mean training return over the last tenth of its iterations."""
+    tail = metrics[len(metrics) - math.ceil(len(metrics) / 10) :]
+    returns = [r["train_average_return"] for r in tail if r["train_average_return"] is not None]
+    return statistics.fmean(returns) if returns else None
+
+
+def check_unclaimed(directory: Path, paths: Iterable[Path]) -> None:
+    """Refuses a directory in which we would overwrite files that are not ours."""
+    if directory.exists() and not directory.is_dir():
+        raise UserError(f"{directory} is a file, not a directory.")
+    for path in paths:
+        if path.exists():
+            raise UserError(
+                f"{directory} already holds {path.name}, which this command did not write. "
+                "Choose another base_dir."
+            )
+
+
+@contextlib.contextmanager
+def locked(directory: Path) -> Iterator[None]:
+    """Creates a directory, and keeps other processes from writing to it meanwhile."""
+    directory.mkdir(parents=True, exist_ok=True)
+    lock = filelock.FileLock(directory / ".lock", blocking=False)
+    try:
+        lock.acquire()
+    except filelock.Timeout:
+        raise UserError(f"Another process is already running in {directory}.") from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+class RunDirectory:
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path).expanduser()
+        self.manifest = self.path / "manifest.json"
+        self.config = self.path / "operative_config.gin"
+        self.metrics = self.path / "metrics.jsonl"
+        self.episodes = self.path / "episodes.jsonl"
+        self.tensorboard = self.path / "tensorboard"
+        self.checkpoints = self.path / "checkpoints"
+        self.best_plateau = self.path / "best_plateau.npz"
+        self.inherited = self.path / "inherited"
+
+    @property
+    def exists(self) -> bool:
+        return self.manifest.is_file()
+
+    def check_unclaimed(self) -> None:
+        own = [path for path in vars(self).values() if path != self.path]
+        check_unclaimed(self.path, [*own, self.path / "experiment.json"])
+
+    def read_manifest(self) -> State:
+        if not self.exists:
+            cause = "holds no run" if self.path.exists() else "does not exist"
+            raise UserError(f"{self.path} {cause}.")
+        manifest = storage.read_json(self.manifest)
+        if manifest.get("library") != "dopamine_memento":
+            raise UserError(f"{self.manifest} was not written by dopamine_memento.")
+        return manifest
+
+    def start_state_paths(self) -> list[Path]:
+        """A Memento run's start states; none for any other run."""
+        count = (self.read_manifest()["memento"] or {}).get("num_start_states", 0)
+        return [self.start_state_path(number) for number in range(count)]
+
+    def start_state_path(self, number: int) -> Path:
+        return self.inherited / f"start_state_{number:03d}.npz"

@@ -1,0 +1,220 @@
+"""Dopamine's iterations: train, evaluate, log, save."""
+
+import contextlib
+import dataclasses
+import time
+from collections.abc import Mapping, Sequence
+from typing import Protocol
+
+import numpy as np
+from tqdm.auto import tqdm
+
+from dopamine_memento.interfaces import Episode, Snapshot, State, Stateful
+from dopamine_memento.messages import UserError, say
+from dopamine_memento.training import logs
+from dopamine_memento.training.checkpoints import Checkpoint, Checkpoints
+from dopamine_memento.training.evaluation import play_rounds
+from dopamine_memento.training.loop import train_rounds
+from dopamine_memento.training.run_directory import RunDirectory, read_rows
+from dopamine_memento.training.setup import Setup, Stream
+from dopamine_memento.training.stopping import stop_requests
+
+
+class Tracker(Stateful, Protocol):
+    """Follows the training episodes; its state is saved with each checkpoint."""
+
+    def track(self, episodes: Sequence[Episode]) -> None: ...
+
+    def end_iteration(self) -> None: ...
+
+
+@dataclasses.dataclass
+class Progress:
+    iterations: int = 0
+    steps: int = 0
+    seconds: float = 0.0  # Of training alone.
+    # Of the iteration under way:
+    first_step: int = 0
+    first_second: float = 0.0
+    episodes: list[State] = dataclasses.field(default_factory=list)
+
+
+class Runner:
+    """Lanes play on across iterations: an episode counts in the iteration in which it ends."""
+
+    def __init__(
+        self,
+        setup: Setup,
+        directory: RunDirectory,
+        trackers: Mapping[str, Tracker],
+        start_states: Sequence[Snapshot],
+    ) -> None:
+        self._setup = setup
+        self._settings = setup.settings
+        self._directory = directory
+        self._trackers = trackers
+        self._start_states = start_states
+        self._checkpoints = Checkpoints(directory.checkpoints)
+        self._progress = Progress()
+
+    def run(self) -> None:
+        """Trains to the configured end. On Ctrl-C or SIGTERM, saves and raises an interrupt."""
+        with contextlib.ExitStack() as resources:
+            self._envs = resources.enter_context(self._setup.open_training_envs())
+            if self._settings.evaluation_steps:
+                self._eval_envs = resources.enter_context(self._setup.open_evaluation_envs())
+            self._begin()
+            log = logs.Logs(self._directory, self._progress.iterations)
+            resources.callback(log.close)
+            self._stop = resources.enter_context(stop_requests())
+            self._bar = resources.enter_context(self._open_bar())
+            while not self._ended_by() or self._progress.steps > self._progress.first_step:
+                self._run_iteration(log)
+        if not self._setup.agent.updates:
+            say("The run ended before the agent's first update, so it has learned nothing.")
+
+    @property
+    def _parts(self) -> dict[str, Stateful]:
+        return {"agent": self._setup.agent, "envs": self._envs, **self._trackers}
+
+    @property
+    def _total_steps(self) -> int:
+        planned = self._settings.num_iterations * self._settings.training_steps
+        return min(planned, self._settings.step_budget or planned)
+
+    def _begin(self) -> None:
+        setup = self._setup
+        step = self._envs.restart(setup.seed(Stream.TRAINING_LANES), self._start_states)
+        if self._checkpoints.paths():
+            self._checkpoints.read_newest(self._restore)
+            say(f"Resuming at step {self._progress.steps:,}.")
+        elif len(read_rows(self._directory.metrics)) > 1:
+            raise UserError(f"{self._directory.path} has logs, but its checkpoints are missing.")
+        else:
+            setup.agent.observe(step, np.zeros(self._envs.num_lanes))
+
+    def _restore(self, checkpoint: Checkpoint) -> None:
+        self._progress = Progress(**checkpoint.state("progress"))
+        self._setup.weights = checkpoint.weights(self._setup.weights)
+        checkpoint.fill(self._setup.agent.experience)
+        for name, part in self._parts.items():
+            part.set_state(checkpoint.state(name))
+        self._checkpoints.continue_from(checkpoint)
+
+    def _save(self) -> None:
+        progress, setup = self._progress, self._setup
+        states = {name: part.get_state() for name, part in self._parts.items()}
+        states["progress"] = vars(progress)
+        self._checkpoints.save(
+            progress.iterations, progress.steps, setup.weights, states, setup.agent.experience
+        )
+
+    def _ended_by(self) -> str | None:
+        progress, settings = self._progress, self._settings
+        # A round takes at most one step a lane.
+        if progress.steps + settings.num_envs > (settings.step_budget or np.inf):
+            return "step_budget"
+        if progress.seconds >= (settings.time_budget_seconds or np.inf):
+            return "time_budget"
+        return "num_iterations" if progress.iterations >= settings.num_iterations else None
+
+    def _run_iteration(self, log: logs.Logs) -> None:
+        self._train()
+        evaluated, eval_metrics = self._evaluate() if self._settings.evaluation_steps else ([], {})
+        progress, agent = self._progress, self._setup.agent
+        episodes = progress.episodes + evaluated
+        steps, seconds = progress.steps, progress.seconds
+        self._progress = Progress(progress.iterations + 1, steps, seconds, steps, seconds)
+        metrics = {
+            "iteration": progress.iterations,
+            "agent_steps": steps,
+            "frames": steps * self._setup.game.spec.frames_per_step,
+            "updates": agent.updates,
+            "training_seconds": seconds,
+            **logs.phase_metrics(
+                "train",
+                progress.episodes,
+                steps - progress.first_step,
+                seconds - progress.first_second,
+            ),
+            "train_loss": None,
+            **{f"train_{name}": value for name, value in agent.pop_summary().items()},
+            **eval_metrics,
+        }
+        if (ended_by := self._ended_by()) not in (None, "num_iterations"):
+            metrics["ended_by"] = ended_by
+        log.write(metrics, episodes)
+        for tracker in self._trackers.values():
+            tracker.end_iteration()
+        self._save()
+        self._announce(metrics, episodes)
+
+    def _train(self) -> None:
+        progress = self._progress
+        goal = (progress.iterations + 1) * self._settings.training_steps
+        rounds = train_rounds(self._envs, self._setup.agent, self._setup.rewards)
+        began = time.monotonic() - progress.seconds
+        while progress.steps < goal and not self._ended_by():
+            self._stop_if_asked()
+            steps, episodes = next(rounds)
+            progress.steps += steps
+            progress.seconds = time.monotonic() - began
+            self._bar.update(steps)
+            if episodes:
+                progress.episodes += [
+                    logs.episode_row("train", progress.iterations, episode) for episode in episodes
+                ]
+                for tracker in self._trackers.values():
+                    tracker.track(episodes)
+                recent = np.mean([row["return"] for row in progress.episodes[-20:]])
+                self._bar.set_postfix_str(f"score {recent:.1f}", refresh=False)
+
+    def _evaluate(self) -> tuple[list[State], State]:
+        iteration, began = self._progress.iterations, time.monotonic()
+        rows: list[State] = []
+        for _, episodes in play_rounds(
+            self._eval_envs,
+            self._setup.agent.policy,
+            self._setup.seed(Stream.EVALUATION, iteration),
+            self._start_states,
+            wants_more=lambda _, steps: steps < self._settings.evaluation_steps,
+        ):
+            self._stop_if_asked()
+            rows += [logs.episode_row("eval", iteration, episode) for episode in episodes]
+        steps = sum(row["length"] for row in rows)
+        return rows, logs.phase_metrics("eval", rows, steps, time.monotonic() - began)
+
+    def _stop_if_asked(self) -> None:
+        if self._stop.is_set():
+            self._save()
+            say(f"Saved at step {self._progress.steps:,}. Run the same command again to resume.")
+            raise KeyboardInterrupt
+
+    def _open_bar(self) -> tqdm:
+        return tqdm(
+            total=self._total_steps,
+            initial=self._progress.steps,
+            unit=" steps",
+            unit_scale=True,
+            smoothing=0.02,
+            leave=False,
+            disable=None,  # In a log file, the line per iteration says the same.
+        )
+
+    def _announce(self, metrics: State, episodes: Sequence[State]) -> None:
+        def score(phase: str) -> str:
+            value = metrics[f"{phase}_average_return"]
+            return "none (no episode ended)" if value is None else f"{value:.2f}"
+
+        speed = metrics["train_average_steps_per_second"] or np.inf
+        left = 0 if self._ended_by() else (self._total_steps - metrics["agent_steps"]) / speed
+        evaluation = f", evaluation {score('eval')}" if "eval_episodes" in metrics else ""
+        say(
+            f"Iteration {metrics['iteration'] + 1}/{self._settings.num_iterations}: "
+            f"score {score('train')}{evaluation}, {speed:,.0f} steps/s, "
+            f"{tqdm.format_interval(left)} of training left"
+        )
+        if any("score_wraps" in episode for episode in episodes):
+            say("The game's score counter rolled over; returns hold the true score.")
+        if "ended_by" in metrics:
+            say(f"Training ends here: its {metrics['ended_by'].replace('_', ' ')} is spent.")

@@ -1,0 +1,142 @@
+"""Builds the parts of a run from the active gin configuration, without starting anything."""
+
+import dataclasses
+import enum
+from collections.abc import Callable, Sequence
+from typing import Annotated, Literal
+
+import gin
+import gymnasium
+from annotated_types import Ge, Le
+
+from dopamine_memento.agents import create_agent
+from dopamine_memento.envs import tasks  # noqa: F401 (registers its gin names)
+from dopamine_memento.envs.atari import create_atari_environment
+from dopamine_memento.envs.gym import GymGame
+from dopamine_memento.envs.lane import LaneSettings
+from dopamine_memento.envs.pool import EnvPool
+from dopamine_memento.interfaces import (
+    Agent,
+    AgentContext,
+    Count,
+    CountOrZero,
+    Game,
+    Positive,
+    Tree,
+)
+from dopamine_memento.messages import UserError
+from dopamine_memento.rewards.transforms import RewardChain, TransformFactory
+
+_LaneCount = Annotated[int, Ge(1), Le(4096)]
+
+# A run may be resumed with other values for these: they set its length or its resources.
+RESUMABLE_BINDINGS = (
+    "Runner.num_iterations",
+    "Runner.step_budget",
+    "Runner.time_budget_seconds",
+    "Runner.num_workers",
+    "ReplayBuffer.frames_on_device",
+)
+
+
+class Stream(enum.IntEnum):
+    """The independent random streams that one seed gives."""
+
+    AGENT = 1
+    TRAINING_LANES = 2
+    EVALUATION = 3
+    START_STATES = 4
+    SCORING = 5
+
+
+@gin.configurable("Runner")
+@dataclasses.dataclass(frozen=True)
+class RunSettings:
+    """Steps are agent steps, summed over all lanes."""
+
+    create_environment_fn: Callable[[], Game | gymnasium.Env] = create_atari_environment
+    num_iterations: Count = 200
+    training_steps: Count = 250_000
+    evaluation_steps: CountOrZero = 125_000
+    max_steps_per_episode: Count = 27_000
+    clip_rewards: bool = True
+    reward_transforms: Sequence[TransformFactory] = ()
+    seed: CountOrZero = 0
+    num_envs: _LaneCount = 32
+    num_eval_envs: _LaneCount = 8
+    num_workers: CountOrZero | None = None
+    step_budget: Count | None = None
+    time_budget_seconds: Positive | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("training_steps", "step_budget"):
+            if (steps := getattr(self, name)) is not None and steps < self.num_envs:
+                raise UserError(
+                    f"Runner.{name} ({steps}) is less than one round of Runner.num_envs "
+                    f"({self.num_envs})."
+                )
+
+
+@gin.configurable
+def create_runner(
+    schedule: Literal["continuous_train_and_eval", "continuous_train"] = "continuous_train_and_eval",
+) -> RunSettings:
+    settings = RunSettings()
+    if schedule == "continuous_train":
+        return dataclasses.replace(settings, evaluation_steps=0)
+    return settings
+
+
+def _create_game(settings: RunSettings) -> Game:
+    game = settings.create_environment_fn()
+    if isinstance(game, gymnasium.Env):
+        return GymGame.from_instance(game)
+    if not hasattr(game, "open"):
+        raise UserError(
+            f"Runner.create_environment_fn returned {type(game).__name__}, not an environment."
+        )
+    return game
+
+
+class Setup:
+    """`stage` is 0, or a Memento agent's place in its chain; each stage has its own noise."""
+
+    def __init__(self, stage: int = 0, skip_exploration: bool = False) -> None:
+        self.stage = stage
+        self.settings = settings = create_runner()
+        self.game = _create_game(settings)
+        spec = self.game.spec
+        context = AgentContext(spec, settings.num_envs, self.seed(Stream.AGENT), skip_exploration)
+        self.agent: Agent = create_agent(context)
+        transforms = [create(spec) for create in settings.reward_transforms]
+        self.rewards = RewardChain(transforms, settings.clip_rewards)
+
+    @property
+    def weights(self) -> Tree:
+        """All that has been learned: what Orbax saves, and what a Memento agent inherits."""
+        return {"agent": self.agent.weights, "rewards": self.rewards.weights}
+
+    @weights.setter
+    def weights(self, weights: Tree) -> None:
+        self.agent.weights = weights["agent"]
+        self.rewards.weights = weights["rewards"]
+
+    def seed(self, stream: Stream, number: int = 0) -> list[int]:
+        return [self.settings.seed, self.stage, int(stream), number]
+
+    def open_training_envs(self) -> EnvPool:
+        lane = self._lane_settings(capture_plateaus=True)
+        return EnvPool(lane, self.settings.num_envs, self.settings.num_workers)
+
+    def open_evaluation_envs(self) -> EnvPool:
+        lane = self._lane_settings()
+        return EnvPool(lane, self.settings.num_eval_envs, self.settings.num_workers)
+
+    def open_trial_envs(self, num_lanes: int, max_steps: int) -> EnvPool:
+        """For a few short episodes, which would not repay the start of workers."""
+        lane = dataclasses.replace(self._lane_settings(), max_episode_steps=max_steps)
+        return EnvPool(lane, num_lanes, num_workers=0)
+
+    def _lane_settings(self, capture_plateaus: bool = False) -> LaneSettings:
+        limit = self.settings.max_steps_per_episode
+        return LaneSettings(self.game, self.agent.stack_size, limit, capture_plateaus)

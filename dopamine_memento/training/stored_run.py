@@ -1,0 +1,57 @@
+"""A run on disk, opened for reading."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+
+from dopamine_memento.envs import snapshots
+from dopamine_memento.interfaces import Snapshot, State
+from dopamine_memento.messages import UserError
+from dopamine_memento.training.checkpoints import Checkpoint, Checkpoints
+from dopamine_memento.training.config import Config
+from dopamine_memento.training.run_directory import RunDirectory, read_rows
+from dopamine_memento.training.runner import Progress
+from dopamine_memento.training.setup import Setup
+
+
+class StoredRun:
+    """Never writes to the run's directory."""
+
+    def __init__(self, path: str | Path) -> None:
+        self.directory = RunDirectory(path)
+        self.manifest = self.directory.read_manifest()
+        self.checkpoints = Checkpoints(self.directory.checkpoints)
+
+    @property
+    def stage(self) -> int:
+        return self.manifest["memento"]["stage"] if self.manifest["memento"] else 0
+
+    def config(self) -> Config:
+        return Config().extend([self.directory.config.absolute()])
+
+    def metrics(self) -> list[State]:
+        return read_rows(self.directory.metrics)
+
+    def progress(self) -> Progress:
+        return Progress(**self.checkpoints.read_newest(lambda saved: saved.state("progress")))
+
+    def start_states(self, setup: Setup) -> list[Snapshot]:
+        stored = [snapshots.load(path) for path in self.directory.start_state_paths()]
+        return snapshots.verify(stored, setup.game, setup.agent.stack_size)
+
+    @contextlib.contextmanager
+    def restored(self, config: Config | None = None) -> Iterator[tuple[Setup, Checkpoint]]:
+        """The run's parts with their newest weights, built by its configuration or by `config`."""
+
+        def load(checkpoint: Checkpoint) -> Checkpoint:
+            setup.weights = checkpoint.weights(setup.weights)
+            return checkpoint
+
+        with (config or self.config()).active():
+            setup = Setup(self.stage)
+            if setup.game.spec.game != self.manifest["game"]:
+                raise UserError(
+                    f"{self.directory.path} was trained on {self.manifest['game']}, "
+                    f"not on {setup.game.spec.game}."
+                )
+            yield setup, self.checkpoints.read_newest(load)
