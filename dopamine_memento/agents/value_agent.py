@@ -47,7 +47,7 @@ def _copy(tree: Tree) -> Tree:
 
 
 class ValueAgent:
-    """An `Agent`. A block of updates runs while the lanes move; its losses are read a block late."""
+    """An `Agent`. A block of updates runs while the lanes move; its losses come a block late."""
 
     def __init__(
         self,

@@ -1,5 +1,6 @@
 """Torsos: from a batch of inputs to a batch of feature vectors."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 
@@ -8,8 +9,10 @@ import gin
 import jax
 import jax.numpy as jnp
 
+from dopamine_memento import devices
 from dopamine_memento.interfaces import Count, Positive
 from dopamine_memento.messages import UserError
+from dopamine_memento.networks.convolutions import convolve_patches, in_halves
 
 Initializer = jax.nn.initializers.Initializer
 TorsoFactory = Callable[..., nn.Module]
@@ -43,13 +46,26 @@ class Torso(nn.Module):
     def widen(self, units: int) -> int:
         return math.ceil(units * self.width)
 
-    def conv(self, x: jax.Array, filters: int, size: int, stride: int = 1) -> jax.Array:
+    def conv(self, filters: int, size: int, stride: int = 1, as_patches: bool = False) -> nn.Conv:
+        return nn.Conv(
+            self.widen(filters),
+            (size, size),
+            stride,
+            kernel_init=self.kernel_init,
+            conv_general_dilated=convolve_patches if as_patches else None,
+        )
+
+    def convolve(self, x: jax.Array, convs: Sequence[nn.Conv]) -> jax.Array:
+        """Each convolution in turn, with a ReLU after it."""
+        self.check_images(x)
+        return in_halves(lambda x: functools.reduce(lambda x, f: nn.relu(f(x)), convs, x), x)
+
+    def check_images(self, x: jax.Array) -> None:
         if x.ndim != 4:
             raise UserError(
                 f"{type(self).__name__} needs images, but the observations are vectors. "
                 "Bind the agent's network to @MLPTorso."
             )
-        return nn.Conv(self.widen(filters), (size, size), stride, kernel_init=self.kernel_init)(x)
 
     def dense(self, x: jax.Array, units: int) -> jax.Array:
         return nn.Dense(units, kernel_init=self.kernel_init)(x.reshape(len(x), -1))
@@ -75,9 +91,9 @@ class NatureTorso(Torso):
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
-        for filters, size, stride in ((32, 8, 4), (64, 4, 2), (64, 3, 1)):
-            x = nn.relu(self.conv(x, filters, size, stride))
-        return nn.relu(self.dense(x, 512))
+        layers = ((32, 8, 4), (64, 4, 2), (64, 3, 1))
+        convs = [self.conv(*layer, as_patches=devices.on_accelerator()) for layer in layers]
+        return nn.relu(self.dense(self.convolve(x, convs), 512))
 
 
 @_configurable_torso
@@ -86,9 +102,8 @@ class SmallTorso(Torso):
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
-        for filters in (32, 64):
-            x = nn.relu(self.conv(x, filters, 5, 5))
-        return nn.relu(self.dense(x, 256))
+        convs = [self.conv(filters, 5, 5, as_patches=True) for filters in (32, 64)]
+        return nn.relu(self.dense(self.convolve(x, convs), 256))
 
 
 @_configurable_torso
@@ -100,11 +115,12 @@ class ImpalaTorso(Torso):
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
+        self.check_images(x)
         for filters in self.filters:
-            x = nn.max_pool(self.conv(x, filters, 3), (3, 3), (2, 2), "SAME")
+            x = nn.max_pool(self.conv(filters, 3)(x), (3, 3), (2, 2), "SAME")
             for _ in range(2):
-                hidden = self.conv(nn.relu(x), filters, 3)
-                x += self.conv(nn.relu(hidden), filters, 3)
+                hidden = self.conv(filters, 3)(nn.relu(x))
+                x += self.conv(filters, 3)(nn.relu(hidden))
         return nn.relu(self.dense(nn.relu(x), self.dense_units))
 
 

@@ -13,6 +13,8 @@ from dopamine_memento import storage
 from dopamine_memento.interfaces import State
 from dopamine_memento.messages import UserError
 
+EXPERIMENT_FILE = "experiment.json"
+
 
 def read_rows(path: Path) -> list[State]:
     """The rows of a JSON-lines log, less a last one that a kill cut short."""
@@ -87,7 +89,7 @@ class RunDirectory:
 
     def check_unclaimed(self) -> None:
         own = [path for path in vars(self).values() if path != self.path]
-        check_unclaimed(self.path, [*own, self.path / "experiment.json"])
+        check_unclaimed(self.path, [*own, self.path / EXPERIMENT_FILE])
 
     def read_manifest(self) -> State:
         if not self.exists:

@@ -79,7 +79,9 @@ class RunSettings:
 
 @gin.configurable
 def create_runner(
-    schedule: Literal["continuous_train_and_eval", "continuous_train"] = "continuous_train_and_eval",
+    schedule: Literal[
+        "continuous_train_and_eval", "continuous_train"
+    ] = "continuous_train_and_eval",
 ) -> RunSettings:
     settings = RunSettings()
     if schedule == "continuous_train":

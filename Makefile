@@ -1,0 +1,28 @@
+# Each target sets up what it needs in .venv. Choose the interpreter with `make PYTHON=python3.12`.
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint
+
+demo: .venv/has-core
+	$(BIN)/dopamine-memento experiment --base_dir=runs/demo --gin_files=demo.gin
+
+test: .venv/has-test
+	$(BIN)/python -m pytest -q -n 2
+
+lint: .venv/has-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/has-core: pyproject.toml setup.py | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+.venv/has-%: pyproject.toml setup.py | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable '.[$*]'
+	touch $@

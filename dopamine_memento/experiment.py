@@ -1,0 +1,200 @@
+"""`experiment`: the parent, its Memento stages and their controls, in one resumable go."""
+
+import dataclasses
+import math
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+import gin
+
+from dopamine_memento import storage
+from dopamine_memento.interfaces import Count, Snapshot, State
+from dopamine_memento.memento import controls
+from dopamine_memento.memento.inheritance import Memento
+from dopamine_memento.messages import UserError, say
+from dopamine_memento.reports.experiment_figure import experiment_curves
+from dopamine_memento.reports.results import ExperimentLayout, ExperimentResult, Run
+from dopamine_memento.runs import check_resumable, train_with
+from dopamine_memento.training.config import Config
+from dopamine_memento.training.evaluation import PolicyFactory, play_episodes
+from dopamine_memento.training.run_directory import RunDirectory, check_unclaimed, locked
+from dopamine_memento.training.setup import Setup, Stream
+from dopamine_memento.training.stored_run import StoredRun
+
+_PARENT_DIR = "Memento.parent_dir"
+
+
+@gin.configurable
+@dataclasses.dataclass(frozen=True)
+class Experiment:
+    # In iterations of `Runner.training_steps`. A list chains stages; None is the parent's length.
+    memento_iterations: Count | Sequence[Count] | None = None
+    # Fresh episodes on which each agent and control is scored.
+    num_episodes: Count = 100
+
+    def stage_lengths(self, parent_iterations: int) -> Sequence[int]:
+        lengths = parent_iterations if self.memento_iterations is None else self.memento_iterations
+        if not lengths:
+            raise UserError("Experiment.memento_iterations is empty: it needs at least one stage.")
+        return [lengths] if isinstance(lengths, int) else lengths
+
+
+@dataclasses.dataclass(frozen=True)
+class _Plan:
+    whole: Config
+    stages: list[Config]  # The parent first.
+    num_episodes: int
+
+
+def run_experiment(
+    base_dir: str | Path, gin_files: Sequence[str | Path] = (), gin_bindings: Sequence[str] = ()
+) -> ExperimentResult:
+    """Runs or resumes the experiment in `base_dir`.
+
+    Without gin files, an existing experiment goes on with its own configuration and the bindings.
+    """
+    layout = ExperimentLayout(base_dir)
+    begun = layout.record.exists()
+    own_files = [layout.config.absolute()] if begun and not gin_files else gin_files
+    plan = _plan(Config().extend(own_files, gin_bindings))
+    _check_directory(layout, plan, begun)
+    with locked(layout.path):
+        earlier = storage.read_json(layout.record)["scores"] if begun else []
+        record: State = {"num_stages": len(plan.stages) - 1, "scores": []}
+        storage.write_json(layout.record, record)
+        storage.write_text(layout.config, plan.whole.to_text())
+        _train(layout.stage(0), plan.stages[0])
+        for number, config in enumerate(plan.stages[1:], 1):
+            _train_stage(layout, number, config)
+            record["scores"].append(_score_stage(layout, number, plan.num_episodes, earlier))
+            storage.write_json(layout.record, record)
+        result = ExperimentResult(layout.path)
+        experiment_curves(result).savefig(layout.curves, dpi=150)
+    return result
+
+
+def _plan(config: Config) -> _Plan:
+    """Builds every stage's parts once, so that a bad binding stops the experiment at its start."""
+    with config.active():
+        settings = Setup().settings
+        parent = config.operative()
+        if Memento().parent_dir is not None:
+            raise UserError(f"{_PARENT_DIR} would have no effect: an experiment trains its own.")
+        child = config.operative()
+        experiment = Experiment()
+        config.check_all_used()
+        lengths = experiment.stage_lengths(settings.num_iterations)
+        children = [child.set({"Runner.num_iterations": length}) for length in lengths]
+        return _Plan(config.operative(), [parent, *children], experiment.num_episodes)
+
+
+def _check_directory(layout: ExperimentLayout, plan: _Plan, begun: bool) -> None:
+    if not begun:
+        runs = [layout.stage(number).path for number in range(len(plan.stages))]
+        own = [layout.config, layout.curves, RunDirectory(layout.path).manifest]
+        check_unclaimed(layout.path, [*runs, *own])
+    elif "scores" not in storage.read_json(layout.record):
+        raise UserError(f"{layout.record} was not written by dopamine_memento.")
+    for number, config in enumerate(plan.stages):
+        if (directory := layout.stage(number)).config.exists():
+            stored = StoredRun(directory.path).config()
+            check_resumable(directory.path, config, stored, free=[_PARENT_DIR])
+
+
+def _train(directory: RunDirectory, config: Config) -> None:
+    """Skips a finished run, whose replay would take long to load."""
+    if directory.config.exists() and (run := StoredRun(directory.path)).checkpoints.paths():
+        unchanged = not config.differences(run.config(), ignoring=["Runner.num_workers"])
+        logged = Run(directory.path)
+        if unchanged and logged.finished and run.progress().iterations == len(logged.metrics):
+            return
+    train_with(directory, config)
+
+
+def _train_stage(layout: ExperimentLayout, number: int, config: Config) -> None:
+    parent = StoredRun(layout.stage(number - 1).path)
+    memento, continued = layout.stage(number), layout.continued(number)
+    parent_dir = str(parent.directory.path)
+    if memento.config.exists():
+        existing = StoredRun(memento.path)
+        origin = existing.manifest["memento"]
+        if (origin["parent_id"], origin["parent_steps"]) == _version(parent):
+            parent_dir = existing.config().get(_PARENT_DIR)  # The experiment may have moved.
+        else:
+            _supersede(layout, [continued.path, memento.path])
+    _train(memento, config.set({_PARENT_DIR: parent_dir}))
+
+    if not continued.path.exists():
+        controls.fork(parent.directory.path, continued.path)
+    continued_config = _continued_config(parent, StoredRun(memento.path))
+    _train(
+        continued, continued_config.set({"Runner.num_workers": config.get("Runner.num_workers")})
+    )
+
+
+def _continued_config(parent: StoredRun, memento: StoredRun) -> Config:
+    """The parent's own configuration, for as many more steps as the Memento agent took."""
+    config, before, extra = parent.config(), parent.progress(), memento.progress()
+    if not config.get("Runner.step_budget") and not config.get("Runner.time_budget_seconds"):
+        return config.set({"Runner.num_iterations": before.iterations + extra.iterations})
+    steps = before.steps + extra.steps
+    iterations = math.ceil(steps / config.get("Runner.training_steps"))
+    return config.set(
+        {
+            "Runner.num_iterations": max(iterations, before.iterations + 1),
+            "Runner.step_budget": steps,
+            "Runner.time_budget_seconds": None,
+        }
+    )
+
+
+def _version(run: StoredRun) -> tuple[str, int]:
+    return run.manifest["id"], run.progress().steps
+
+
+def _supersede(layout: ExperimentLayout, paths: Sequence[Path]) -> None:
+    """A stage whose parent has trained on no longer answers the question; it is kept aside."""
+    layout.superseded.mkdir(exist_ok=True)
+    aside = Path(tempfile.mkdtemp(prefix="", dir=layout.superseded))
+    for path in filter(Path.exists, paths):
+        path.rename(aside / path.name)
+    say(f"The parent of {paths[-1].name} has changed, so that stage starts anew; see {aside}.")
+
+
+def _score_stage(
+    layout: ExperimentLayout, number: int, num_episodes: int, earlier: Sequence[State]
+) -> State:
+    """Plays each agent and control with the same epsilon, episode count and random streams."""
+    chain = [StoredRun(layout.stage(stage).path) for stage in range(number + 1)]
+    runs = [*chain, StoredRun(layout.continued(number).path)]
+    scored = repr([num_episodes, *map(_version, runs)])
+    for scores in earlier:
+        if scores["scored"] == scored:
+            return scores
+
+    say(f"Scoring stage {number} and its controls on {num_episodes} episodes each.")
+    setups = []
+    for run in runs:
+        with run.restored() as (setup, _):
+            setups.append(setup)
+    *_, parent, memento, continued = (setup.agent.policy for setup in setups)
+    handovers = [run.manifest["memento"]["start_score"] for run in chain[1:]]
+    relay = controls.relay([setup.agent.policy for setup in setups[:-1]], handovers)
+    setup = setups[number]
+    own_start, plateau = chain[-2].start_states(setup), chain[-1].start_states(setup)
+    with chain[-1].config().active(), setup.open_evaluation_envs() as envs:
+
+        def play(policy: PolicyFactory, starts: Sequence[Snapshot]) -> list[float]:
+            episodes = play_episodes(envs, policy, setup.seed(Stream.SCORING), starts, num_episodes)
+            return [episode.score for episode in episodes]
+
+        returns = {
+            "parent": play(parent, own_start),
+            "memento": play(memento, plateau),
+            "frozen_parent": play(parent, plateau),
+            "continued_parent": play(continued, plateau),
+            "continued_parent_own_start": play(continued, own_start),
+            "relay": play(relay, []) if handovers[-1] > 0 else None,
+        }
+    return {"scored": scored, "returns": returns}

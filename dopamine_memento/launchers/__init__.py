@@ -1,0 +1,1 @@
+"""The absl entry points: flags, then one library call."""

@@ -1,0 +1,65 @@
+"""`dopamine-memento COMMAND`: parses the command line, and turns known failures into one line."""
+
+import os
+import sys
+from collections.abc import Sequence
+
+from absl import flags
+
+from dopamine_memento.launchers.commands import COMMANDS, Command, define_flags
+from dopamine_memento.messages import UserError, suggest
+
+_HELP_FLAGS = {"--help", "-help", "-h", "--helpshort", "--helpfull"}
+_INTERRUPTED = 130
+
+
+def _overview() -> str:
+    lines = [f"  {name:<14}{command.summary}" for name, command in COMMANDS.items()]
+    return "\n".join(["Usage: dopamine-memento COMMAND [--help]", "", *lines])
+
+
+def _help(name: str, command: Command) -> str:
+    values = define_flags()
+    lines = [f"  --{flag:<17}{values[flag].help}" for flag in command.flag_names]
+    return "\n".join([f"Usage: dopamine-memento {name} FLAGS", "", command.summary, "", *lines])
+
+
+def _parse(name: str, command: Command, arguments: Sequence[str]) -> flags.FlagValues:
+    values = define_flags()
+    for foreign in set(values) - set(command.flag_names):
+        delattr(values, foreign)
+    try:
+        _, *stray = values([name, *arguments])
+    except flags.Error as error:
+        raise UserError(f"{error} (see `dopamine-memento {name} --help`)") from None
+    if stray:
+        raise UserError(f"Unexpected argument {stray[0]!r}. Each value needs its own flag.")
+    if not values.base_dir:
+        raise UserError("--base_dir is required.")
+    return values
+
+
+def run(arguments: Sequence[str]) -> None:
+    if not arguments or arguments[0] in _HELP_FLAGS:
+        print(_overview())
+        return
+    name, *rest = arguments
+    if name not in COMMANDS:
+        raise UserError(f"There is no command {name!r}.{suggest(name, COMMANDS)}")
+    command = COMMANDS[name]
+    if _HELP_FLAGS.intersection(rest):
+        print(_help(name, command))
+    else:
+        command.run(_parse(name, command, rest))
+
+
+def main() -> None:
+    # As under `python -m`, a gin file can import modules from the working directory.
+    sys.path.append(os.getcwd())
+    try:
+        run(sys.argv[1:])
+    except (UserError, OSError) as error:
+        # Gin appends lines about its own call stack.
+        sys.exit(f"Error: {str(error).splitlines()[0]}")
+    except KeyboardInterrupt:
+        sys.exit(_INTERRUPTED)

@@ -1,0 +1,41 @@
+"""Faster ways to compute the same convolutions from the same parameters."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from dopamine_memento import devices
+
+# Below this, a second core does not repay the split.
+_MIN_BATCH_TO_SPLIT = 16
+
+
+def convolve_patches(
+    x: jax.Array, kernel: jax.Array, strides: Sequence[int], padding: str, **options: Any
+) -> jax.Array:
+    """`lax.conv_general_dilated` as one matrix product, for a size that the stride divides."""
+    size, stride = kernel.shape[0], strides[0]
+    pads = jax.lax.padtype_to_pads(x.shape[1:3], (size, size), strides, padding)
+    x = jnp.pad(x, [(0, 0), *pads, (0, 0)])
+    span, rows, columns = size // stride, x.shape[1] // stride, x.shape[2] // stride
+    height, width = rows - span + 1, columns - span + 1
+    # Runs of `stride` pixels. Joining slices of them is five times faster than a transpose.
+    runs = x.reshape(len(x), rows, stride, columns, -1)
+    slices = [
+        runs[:, i : i + height, row, j : j + width]
+        for i in range(span)
+        for row in range(stride)
+        for j in range(span)
+    ]
+    weights = kernel.reshape(-1, kernel.shape[-1])
+    patches = jnp.concatenate(slices, axis=-1).reshape(-1, len(weights))
+    return (patches @ weights).reshape(len(x), height, width, -1)
+
+
+def in_halves(layers: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
+    """Applies per-example layers. The CPU's convolutions share cores badly, so it gets two jobs."""
+    if devices.on_accelerator() or len(x) < _MIN_BATCH_TO_SPLIT:
+        return layers(x)
+    return jnp.concatenate([layers(half) for half in jnp.array_split(x, 2)])

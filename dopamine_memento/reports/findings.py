@@ -1,0 +1,108 @@
+"""What an experiment showed, as a table and in plain words."""
+
+import pandas as pd
+
+from dopamine_memento.reports import statistics
+from dopamine_memento.reports.results import ExperimentResult, Run, Stage
+from dopamine_memento.reports.statistics import Trend, format_number
+
+
+def stage_table(stage: Stage) -> pd.DataFrame:
+    """Mean returns on fresh episodes, with 95% intervals over those episodes."""
+    own_start = "game's start" if stage.number == 1 else f"stage {stage.number - 1}'s start"
+    parent, continued = stage.parent.frames, stage.continued.frames
+    rows = [
+        ("parent", "Parent", own_start, parent),
+        ("memento", "Memento", "plateau", parent + stage.memento.frames),
+        ("frozen_parent", "Frozen parent", "plateau", parent),
+        ("continued_parent", "Continued parent", "plateau", continued),
+        ("continued_parent_own_start", "Continued parent", own_start, continued),
+        ("relay", "Relay", "game's start", parent + stage.memento.frames),
+    ]
+    table = []
+    for name, label, start, frames in rows:
+        returns = stage.returns[name]
+        comparable = start == "plateau" or (
+            name != "relay" and compares_across_starts(stage.parent)
+        )
+        gain = stage.gain(name) if comparable and name != "memento" else None
+        table.append(
+            {
+                "Agent": label,
+                "Starts at": start,
+                "Frames": f"{stage.earlier_frames + frames:,}",
+                "Return": statistics.mean(returns).show() if returns else "does not apply",
+                "Memento's gain": gain.show(signed=True) if gain else "",
+            }
+        )
+    return pd.DataFrame(table)
+
+
+def compares_across_starts(run: Run) -> bool:
+    """Start states fix Procgen's levels, so their returns do not compare with all levels' mean."""
+    return run.manifest["suite"] != "procgen"
+
+
+def describe_run(run: Run, subject: str) -> str:
+    if not len(run.metrics):
+        return f"{subject} has not finished an iteration."
+    unfinished = "" if run.finished else " It is unfinished."
+    if run.score is None:
+        return f"{subject} finished no episode in the last tenth of its training.{unfinished}"
+    return (
+        f"{subject} {run.trend.value} at a training score of {format_number(run.score)}, "
+        f"after {run.frames:,} frames of {run.game}.{unfinished}"
+    )
+
+
+def describe_launch(run: Run) -> list[str]:
+    """Where a Memento run began, and the paper's measure of what it gained."""
+    assert run.memento is not None
+    count, score = run.memento["num_start_states"], format_number(run.memento["start_score"])
+    starts = f"{count} states with a median score" if count > 1 else "a state with a score"
+    sentences = [f"Memento began at {starts} of {score}, with {run.memento['weights']} weights."]
+    if run.memento["starts_at_game_start"]:
+        sentences.append("The score never rose before the end, so that is the game's start.")
+    baseline = run.memento["parent_score"]
+    if run.score is not None and baseline is not None and compares_across_starts(run):
+        percent = format_number(float(statistics.improvement(run.score, baseline)), signed=True)
+        sentences.append(
+            f"By the paper's measure, which counts the start score, it scored "
+            f"{format_number(run.score)} to its parent's {format_number(baseline)}: {percent}%."
+        )
+    return sentences
+
+
+def describe_stage(stage: Stage) -> list[str]:
+    learned, beyond = stage.gain("frozen_parent"), stage.gain("continued_parent")
+    assert learned is not None and beyond is not None
+    if not beyond.low > 0:
+        verdict = "That is no evidence of interference."
+    elif stage.parent.trend is Trend.STALLED:
+        verdict = "That is evidence of interference, in this one run."
+    else:
+        verdict = "That points to interference in this one run, though the parent had not stalled."
+    sentences = [
+        *describe_launch(stage.memento),
+        f"From the same start, it gained {learned.show(signed=True)} over the frozen parent and "
+        f"{beyond.show(signed=True)} over the continued parent. {verdict}",
+    ]
+    if stage.number == 1 and (relay := stage.gain("continued_parent_own_start", of="relay")):
+        sentences.append(
+            f"Over whole games, the relay gained {relay.show(signed=True)} over the continued "
+            "parent."
+        )
+    return sentences
+
+
+def summarize(experiment: ExperimentResult) -> str:
+    """The text that `experiment` ends with."""
+    parts = [describe_run(experiment.parent, "The parent")]
+    for stage in experiment.stages:
+        episodes = len(stage.returns["memento"] or ())
+        parts += [
+            f"Stage {stage.number}: mean return of {episodes} fresh episodes [95% interval]",
+            stage_table(stage).to_string(index=False),
+            "\n".join(describe_stage(stage)),
+        ]
+    return "\n\n".join(parts)

@@ -1,0 +1,92 @@
+"""Estimates with their uncertainty."""
+
+import enum
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from scipy import stats
+
+CONFIDENCE = 0.95
+# A curve is flat if its last third cannot be rising by more than this share of its scale.
+_FLAT_SHARE = 0.1
+_MIN_POINTS_IN_TAIL = 4
+
+
+class Estimate(NamedTuple):
+    """A value with its 95% interval, whose ends are NaN where the data give none."""
+
+    value: float
+    low: float
+    high: float
+
+    def show(self, signed: bool = False, unit: str = "") -> str:
+        value, low, high = (format_number(x, signed) + unit for x in self)
+        return value if math.isnan(self.low) else f"{value} [{low}, {high}]"
+
+
+def format_number(value: float | None, signed: bool = False) -> str:
+    if value is None or math.isnan(value):
+        return "n/a"
+    decimals = 0 if abs(value) >= 1000 else 1 if abs(value) >= 100 else 2
+    return f"{value:{'+' if signed else ''}z,.{decimals}f}".replace("inf", "∞")
+
+
+def _t_interval(value: float, error: float, freedom: float) -> Estimate:
+    margin = error * stats.t.ppf((1 + CONFIDENCE) / 2, freedom) if error else 0.0
+    return Estimate(value, value - margin, value + margin)
+
+
+def mean(values: Sequence[float] | np.ndarray) -> Estimate:
+    if len(values) < 2:
+        return Estimate(float(np.mean(values)), math.nan, math.nan)
+    error = math.sqrt(np.var(values, ddof=1) / len(values))
+    return _t_interval(float(np.mean(values)), error, len(values) - 1)
+
+
+def difference(these: Sequence[float], those: Sequence[float]) -> Estimate:
+    """Of two means, with Welch's interval."""
+    value = float(np.mean(these) - np.mean(those))
+    counts = np.array([len(these), len(those)])
+    if counts.min() < 2:
+        return Estimate(value, math.nan, math.nan)
+    variances = np.array([np.var(these, ddof=1), np.var(those, ddof=1)]) / counts
+    total = float(variances.sum())
+    freedom = total**2 / np.sum(variances**2 / (counts - 1)) if total else 1
+    return _t_interval(value, math.sqrt(total), freedom)
+
+
+def improvement(score: np.ndarray | float, baseline: np.ndarray | float) -> np.ndarray:
+    """100 (M − B) / |B|. Over a zero baseline it is 0 for a tie, and otherwise signed infinity."""
+    gain = np.asarray(score, float) - baseline
+    with np.errstate(divide="ignore", invalid="ignore"):
+        return np.where(gain == 0, 0.0, 100 * gain / np.abs(baseline))
+
+
+class Trend(enum.Enum):
+    STALLED = "had stalled"
+    IMPROVING = "was still improving"
+    DECLINING = "was getting worse"
+    UNCLEAR = "may still have been improving (its curve is too short or too noisy to tell)"
+
+
+def trend(returns: Sequence[float] | np.ndarray) -> Trend:
+    """Judges the end of a learning curve by a line through its last third. NaNs are gaps."""
+    curve = np.asarray(returns, float)
+    tail = curve[len(curve) - max(len(curve) // 3, _MIN_POINTS_IN_TAIL) :]
+    positions = np.flatnonzero(np.isfinite(tail))
+    if len(curve) < 2 * _MIN_POINTS_IN_TAIL or len(positions) < _MIN_POINTS_IN_TAIL:
+        return Trend.UNCLEAR
+    values = tail[positions]
+    if np.ptp(values) == 0:
+        return Trend.STALLED
+    line = stats.linregress(positions / (len(tail) - 1), values)
+    rise = _t_interval(line.slope, line.stderr, len(values) - 2)
+    # What the agent has gained, or a positive level that it holds; never the depth of a negative.
+    tolerance = _FLAT_SHARE * max(np.nanmax(curve) - np.nanmin(curve), values.mean())
+    if rise.high < -tolerance:
+        return Trend.DECLINING
+    if rise.high <= tolerance:
+        return Trend.STALLED
+    return Trend.IMPROVING if rise.low > 0 else Trend.UNCLEAR
