@@ -6,12 +6,11 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-import gin
-
 from dopamine_memento import storage
-from dopamine_memento.interfaces import Count, Snapshot, State
+from dopamine_memento.interfaces import Snapshot, State
 from dopamine_memento.memento import controls
 from dopamine_memento.memento.inheritance import Memento
+from dopamine_memento.memento.stages import Experiment
 from dopamine_memento.messages import UserError, say
 from dopamine_memento.reports.experiment_figure import experiment_curves
 from dopamine_memento.reports.results import ExperimentLayout, ExperimentResult, Run
@@ -23,21 +22,6 @@ from dopamine_memento.training.setup import Setup, Stream
 from dopamine_memento.training.stored_run import StoredRun
 
 _PARENT_DIR = "Memento.parent_dir"
-
-
-@gin.configurable
-@dataclasses.dataclass(frozen=True)
-class Experiment:
-    # In iterations of `Runner.training_steps`. A list chains stages; None is the parent's length.
-    memento_iterations: Count | Sequence[Count] | None = None
-    # Fresh episodes on which each agent and control is scored.
-    num_episodes: Count = 100
-
-    def stage_lengths(self, parent_iterations: int) -> Sequence[int]:
-        lengths = parent_iterations if self.memento_iterations is None else self.memento_iterations
-        if not lengths:
-            raise UserError("Experiment.memento_iterations is empty: it needs at least one stage.")
-        return [lengths] if isinstance(lengths, int) else lengths
 
 
 @dataclasses.dataclass(frozen=True)

@@ -11,7 +11,7 @@ import pandas as pd
 from dopamine_memento import devices, storage
 from dopamine_memento.envs import snapshots
 from dopamine_memento.interfaces import State
-from dopamine_memento.memento import plateaus
+from dopamine_memento.memento import plateaus, stages  # noqa: F401 (registers its gin names)
 from dopamine_memento.memento.inheritance import Inheritance, Memento, inherit
 from dopamine_memento.messages import UserError, say
 from dopamine_memento.training import logs

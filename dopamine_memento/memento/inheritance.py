@@ -89,6 +89,9 @@ def inherit(memento: Memento, parent: StoredRun, child: Setup) -> Inheritance:
         "parent_id": parent.manifest["id"],
         "parent_iterations": progress["iterations"],
         "parent_steps": progress["steps"],
+        # Of the whole chain before this stage.
+        "frames_before": progress["steps"] * child.game.spec.frames_per_step
+        + (parent.manifest["memento"] or {}).get("frames_before", 0),
         "parent_score": final_score(parent.metrics()[: progress["iterations"]]),
     }
     return Inheritance(start_states, weights, summary)

@@ -1,12 +1,13 @@
 """The replay buffer: a ring of steps, read as n-step transitions through a sampler."""
 
 import math
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 import gin
 import numpy as np
+from annotated_types import Ge, Le
 
-from dopamine_memento.interfaces import Count, EnvSpec, State, Step
+from dopamine_memento.interfaces import EnvSpec, State, Step
 from dopamine_memento.replay.frames import Stacks
 from dopamine_memento.replay.ring import StepRing
 from dopamine_memento.replay.samplers import SamplerFactory
@@ -39,8 +40,8 @@ class ReplayBuffer:
         gamma: float,
         create_sampler: SamplerFactory,
         rng: np.random.Generator,
-        max_capacity: Count = 1_000_000,
-        batch_size: Count = 32,
+        max_capacity: Annotated[int, Ge(1), Le(500_000_000)] = 1_000_000,
+        batch_size: Annotated[int, Ge(1), Le(65_536)] = 32,
         frames_on_device: bool | None = None,
     ) -> None:
         self.batch_size = batch_size

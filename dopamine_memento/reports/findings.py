@@ -13,11 +13,11 @@ def stage_table(stage: Stage) -> pd.DataFrame:
     parent, continued = stage.parent.frames, stage.continued.frames
     rows = [
         ("parent", "Parent", own_start, parent),
-        ("memento", "Memento", "plateau", parent + stage.memento.frames),
+        ("memento", "Memento", "plateau", stage.memento.frames),
         ("frozen_parent", "Frozen parent", "plateau", parent),
         ("continued_parent", "Continued parent", "plateau", continued),
         ("continued_parent_own_start", "Continued parent", own_start, continued),
-        ("relay", "Relay", "game's start", parent + stage.memento.frames),
+        ("relay", "Relay", "game's start", stage.memento.frames),
     ]
     table = []
     for name, label, start, frames in rows:
@@ -30,7 +30,7 @@ def stage_table(stage: Stage) -> pd.DataFrame:
             {
                 "Agent": label,
                 "Starts at": start,
-                "Frames": f"{stage.earlier_frames + frames:,}",
+                "Frames": f"{frames:,}",
                 "Return": statistics.mean(returns).show() if returns else "does not apply",
                 "Memento's gain": gain.show(signed=True) if gain else "",
             }

@@ -25,6 +25,7 @@ class Run:
         self.manifest = self.directory.read_manifest()
         self.game: str = self.manifest["game"]
         self.memento: State | None = self.manifest["memento"]
+        self.frames_before: int = self.memento["frames_before"] if self.memento else 0
         rows = read_rows(self.directory.metrics)
         self.score = final_score(rows)
         self.finished = len(rows) >= self.manifest["num_iterations"] or (
@@ -36,7 +37,8 @@ class Run:
 
     @property
     def frames(self) -> int:
-        return int(self.metrics["frames"].iloc[-1]) if len(self.metrics) else 0
+        """All the training behind this agent, that of earlier stages included."""
+        return self.frames_before + int(self.metrics["frames"].to_numpy().max(initial=0))
 
     @functools.cached_property
     def trend(self) -> statistics.Trend:
@@ -69,8 +71,6 @@ class Stage:
         self.parent = Run(layout.stage(number - 1).path)
         self.memento = Run(layout.stage(number).path)
         self.continued = Run(layout.continued(number).path)
-        # Those of the stages before the parent.
-        self.earlier_frames = sum(Run(layout.stage(n).path).frames for n in range(number - 1))
         self.returns: dict[str, list[float] | None] = returns
 
     def gain(self, over: str, of: str = "memento") -> statistics.Estimate | None:

@@ -1,0 +1,24 @@
+"""How many Memento stages an experiment has, and how they are scored."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import gin
+
+from dopamine_memento.interfaces import Count
+from dopamine_memento.messages import UserError
+
+
+@gin.configurable
+@dataclasses.dataclass(frozen=True)
+class Experiment:
+    # In iterations of `Runner.training_steps`. A list chains stages; None is the parent's length.
+    memento_iterations: Count | Sequence[Count] | None = None
+    # Fresh episodes on which each agent and control is scored.
+    num_episodes: Count = 100
+
+    def stage_lengths(self, parent_iterations: int) -> Sequence[int]:
+        lengths = parent_iterations if self.memento_iterations is None else self.memento_iterations
+        if not lengths:
+            raise UserError("Experiment.memento_iterations is empty: it needs at least one stage.")
+        return [lengths] if isinstance(lengths, int) else lengths

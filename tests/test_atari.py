@@ -1,0 +1,184 @@
+import dataclasses
+import hashlib
+import json
+
+import ale_py
+import cv2
+import numpy as np
+import pytest
+
+from dopamine_memento.envs import snapshots
+from dopamine_memento.envs.atari import AtariPreprocessing, create_atari_environment, unwrap_reward
+from dopamine_memento.envs.games import ATARI_GAMES
+from dopamine_memento.messages import UserError
+from tests.helpers import advance, open_pool, run_python
+
+
+def play_on(emulator, rng, num_actions, steps=40):
+    """A digest of what follows under fixed actions and fixed sticky noise."""
+    rng.bit_generator.state = np.random.PCG64(5).state
+    digest = hashlib.md5()
+    for action in np.random.default_rng(6).integers(num_actions, size=steps):
+        outcome = emulator.step(action)
+        digest.update(outcome.frame.tobytes() + repr(outcome[1:]).encode())
+        if outcome.terminated:
+            break
+    return digest.hexdigest() + emulator.save()["ram_digest"]
+
+
+def future_of(snapshot):
+    game, rng = create_atari_environment(snapshot.game), np.random.default_rng(0)
+    emulator = game.open(rng)
+    emulator.load(snapshot.emulator_state, fresh_noise=False)
+    return play_on(emulator, rng, game.spec.num_actions)
+
+
+def lane_after(name, steps, seed=0):
+    """A lane in the middle of its second episode."""
+    game = create_atari_environment(name)
+    envs = open_pool(game, stack_size=4, limit=steps + 1)
+    envs.restart([seed])
+    for action in np.random.default_rng(seed).integers(game.spec.num_actions, size=2 * steps + 2):
+        advance(envs, action)
+    return envs._groups[0]._group._lanes[0], game
+
+
+@pytest.mark.parametrize("games", [ATARI_GAMES[:30], ATARI_GAMES[30:]], ids=["A-J", "K-Z"])
+def test_snapshots_restore_exactly_in_a_new_process(games, tmp_path):
+    expected = {}
+    for name in games:
+        lane, game = lane_after(name, 60)
+        snapshots.save(lane.snapshot(), tmp_path / f"{name}.npz")
+        expected[name] = play_on(lane._emulator, lane._rng, game.spec.num_actions)
+    script = (
+        "import json, pathlib, sys; from tests.test_atari import future_of, snapshots;"
+        "files = pathlib.Path(sys.argv[1]).iterdir();"
+        "print(json.dumps({f.stem: future_of(snapshots.load(f)) for f in files}))"
+    )
+    assert json.loads(run_python("-c", script, tmp_path, check=True).stdout) == expected
+
+
+def test_the_suite_has_sixty_games():
+    assert len(set(ATARI_GAMES)) == 60 and "Qbert" in ATARI_GAMES
+
+
+def test_ten_thousand_restores_stay_right():
+    lane, game = lane_after("Qbert", 100)
+    snapshot = lane.snapshot()
+    for _ in range(10_000):
+        lane._emulator.load(snapshot.emulator_state, fresh_noise=False)
+    assert play_on(lane._emulator, lane._rng, game.spec.num_actions) == future_of(snapshot)
+
+
+def test_a_launch_shows_the_saved_frames_and_gets_new_noise_and_a_new_limit():
+    lane, game = lane_after("SpaceInvaders", 150)
+    snapshot = lane.snapshot()
+    assert snapshot.score > 0 and snapshot.frames[0].any()
+    with open_pool(game, 2, stack_size=4, limit=40) as envs:
+        step = envs.restart([1], [snapshot])
+        for _ in range(2):
+            np.testing.assert_array_equal(step.observation, [snapshot.frames] * 2)
+            np.testing.assert_array_equal(envs.screenshot(0), snapshot.screenshot)
+            assert step.is_first.all() and (step.score == snapshot.score).all()
+            for number in range(40):
+                step, episodes = advance(envs, 2 + number % 3)
+            assert [(e.length, e.start_score) for e in episodes] == [(40, snapshot.score)] * 2
+            assert (step.observation[0] != step.observation[1]).any()
+            step, _ = advance(envs, 0)
+
+
+@pytest.mark.parametrize("name", ["Qbert", "IceHockey", "Assault"])
+def test_another_emulator_version_rebuilds_a_snapshot_or_refuses_it(name):
+    lane, game = lane_after(name, 80)
+    snapshot = lane.snapshot()
+    state = snapshot.emulator_state | {"emulator": "ale-py 0.0", "ale": b"another format"}
+    (rebuilt,) = snapshots.verify([dataclasses.replace(snapshot, emulator_state=state)], game, 4)
+    assert future_of(rebuilt) == future_of(snapshot)
+    state["executed_actions"] = state["executed_actions"][:-7]
+    with pytest.raises(UserError, match="cannot reproduce"):
+        snapshots.verify([dataclasses.replace(snapshot, emulator_state=state)], game, 4)
+
+
+def test_preprocessing_equals_a_naive_twin():
+    game = create_atari_environment("SpaceInvaders", sticky_actions=False)
+    emulator = game.open(np.random.default_rng(0))
+    emulator.reset(power_on=True)
+    twin = ale_py.ALEInterface()
+    twin.setFloat("repeat_action_probability", 0)
+    twin.loadROM(str(game.rom))
+    twin.restoreState(ale_py.ALEState(emulator.save()["ale"]))
+    total = 0
+    for action in np.random.default_rng(1).integers(6, size=200):
+        played = [
+            (twin.act(twin.getMinimalActionSet()[action]), twin.getScreenGrayscale())
+            for _ in range(4)
+        ]
+        pooled = np.maximum(played[2][1], played[3][1])
+        outcome = emulator.step(action)
+        assert outcome.reward == sum(reward for reward, _ in played)
+        expected = cv2.resize(pooled, (84, 84), interpolation=cv2.INTER_AREA)
+        np.testing.assert_array_equal(outcome.frame, expected)
+        total += outcome.reward
+    assert total > 0
+
+
+def test_each_frame_repeats_the_held_action_a_quarter_of_the_time():
+    emulator = create_atari_environment("Freeway").open(np.random.default_rng(0))
+    emulator.reset(power_on=True)
+    wanted = np.arange(1500) % 3
+    for action in wanted:
+        emulator.step(action)
+    executed = np.frombuffer(emulator.save()["executed_actions"], np.uint8).reshape(-1, 4)
+    late = executed != np.array(emulator._actions)[wanted, None]
+    np.testing.assert_allclose(late.mean(axis=0), 0.25 ** np.arange(1, 5), atol=0.03)
+
+
+def test_resets_keep_the_variety_of_starts():
+    for name in ("Assault", "IceHockey"):
+        game = create_atari_environment(name, sticky_actions=False)
+        emulator, starts = game.open(np.random.default_rng(0)), set()
+        for episode in range(6):
+            emulator.reset(power_on=episode == 0)
+            for _ in range(50):
+                emulator.step(0)
+            starts.add(emulator.save()["ram_digest"])
+        assert len(starts) > 2
+
+
+def test_a_lost_life_ends_the_learners_episode_only_when_asked():
+    game = create_atari_environment("Breakout")
+    per_life = dataclasses.replace(game, preprocessing=AtariPreprocessing(4, True))
+    for variant, expected_terminals in ((game, 1), (per_life, 5)):
+        with open_pool(variant) as envs:
+            envs.restart([0])
+            terminals, episodes = 0, []
+            while not episodes:
+                step, episodes = advance(envs, 1)
+                terminals += step.is_terminal[0]
+        assert terminals == expected_terminals
+
+
+@pytest.mark.parametrize(
+    ("reward", "counter", "expected"),
+    [
+        (-999_900, 999_950, 100),
+        (-99_975, 99_990, 25),
+        (-9_500, -3_000, -9_500),  # Skiing's missed gates.
+        (-1_000, 1_000, -1_000),
+        (-1_000, 25_000, -1_000),
+    ],
+)
+def test_a_rolled_over_counter_gives_the_true_reward(reward, counter, expected):
+    assert unwrap_reward(reward, counter) == expected
+
+
+@pytest.mark.parametrize("name", ["breakout", "Breakout", "ALE/Breakout-v5", "BreakoutNoFrameskip-v4"])
+def test_game_spellings(name):
+    assert create_atari_environment(name).spec.game == "Breakout"
+
+
+def test_wrong_games_are_named():
+    with pytest.raises(UserError, match=r"game_name.*'Brekout'.*Breakout"):
+        create_atari_environment("Brekout")
+    with pytest.raises(UserError, match="no single-player"):
+        create_atari_environment("Joust")

@@ -1,0 +1,124 @@
+import re
+
+import pytest
+
+from dopamine_memento import UserError, run_experiment, train
+from dopamine_memento.training import gin_files
+from dopamine_memento.training.config import Config
+from dopamine_memento.training.setup import Setup
+from tests.helpers import results, task_bindings
+
+# The published settings, from Dopamine's own files and the papers.
+PUBLISHED = {
+    "atari/dqn.gin": ("JaxDQNAgent", 1, "uniform", "rmsprop", 2.5e-4, 1e-5),
+    "atari/c51.gin": ("JaxRainbowAgent", 1, "uniform", "adam", 2.5e-4, 3.125e-4),
+    "atari/rainbow.gin": ("JaxRainbowAgent", 3, "prioritized", "adam", 6.25e-5, 1.5e-4),
+}
+
+
+def operative(files, bindings=()):
+    config = Config().extend(files, bindings)
+    with config.active():
+        Setup()
+        config.check_all_used()
+        return config.operative()
+
+
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_shipped_agents_hold_the_published_settings(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "atari").mkdir()
+    agent, *expected = PUBLISHED[name]
+    config = operative([name])
+    names = [f"{agent}.{field}" for field in ("update_horizon", "replay_scheme", "optimizer")]
+    names += ["create_optimizer.learning_rate", "create_optimizer.eps"]
+    assert [config.get(name) for name in names] == expected
+    periods = ("min_replay_history", "update_period", "target_update_period")
+    assert [config.get(f"{agent}.{field}") for field in periods] == [20_000, 4, 8_000]
+    assert operative([name, "atari/small.gin"]).get(f"{agent}.min_replay_history") == 2_000
+
+
+def test_gin_files_in_dopamines_form_run(tmp_path):
+    (path := tmp_path / "theirs.gin").write_text(
+        "import dopamine.jax.agents.dqn.dqn_agent\n"
+        "atari_lib.create_atari_environment.game_name = 'Pong'\n"
+        "create_agent.agent_name = 'jax_dqn'\n"
+        "create_agent.debug_mode = True\n"
+        "JaxDQNAgent.epsilon_fn = @dqn_agent.identity_epsilon\n"
+        "PrioritizedSamplingDistribution.max_capacity = 1_000_000\n"
+    )
+    config = operative([path])
+    assert config.get("JaxDQNAgent.loss_type") == "mse" and not config.imports
+
+
+def test_a_file_as_windows_saves_it_and_counts_as_people_type_them(tmp_path):
+    folder = tmp_path / "mes réglages"
+    folder.mkdir()
+    (folder / "base.gin").write_text("include 'atari/dqn.gin'")
+    text = "# café\r\ninclude 'base.gin'\r\nReplayBuffer.max_capacity = 1e5\r\n"
+    (folder / "my file.gin").write_bytes(text.encode("utf-8-sig"))
+    capacity = operative([folder / "my file.gin"]).get("ReplayBuffer.max_capacity")
+    assert capacity == 100_000 and isinstance(capacity, int)
+
+
+def test_a_stored_configuration_reads_back_the_same(tmp_path):
+    config = operative(["atari/rainbow.gin", "atari/small.gin"], ["JaxRainbowAgent.vmin = 0"])
+    (tmp_path / "stored.gin").write_text(config.to_text())
+    assert operative([tmp_path / "stored.gin"]) == config
+
+
+@pytest.mark.parametrize(
+    ("binding", "message"),
+    [
+        ("create_atari_environment.game_name = 'Brekout'", "no Atari game 'Brekout'. Did you mean"),
+        ("create_atari_environment.game_name = Pong", "missing its quotes"),
+        ("Runner.seed = (1", "left open"),
+        ("Runner.num_iteration = 3", "Did you mean num_iterations"),
+        ("Runer.seed = 3", "Did you mean Runner"),
+        ("JaxRainbowAgent.network = @SmallTorse", "Did you mean SmallTorso"),
+        ("JaxDQNAgent.gamma = 0.9", "no effect: nothing in this command uses JaxDQNAgent. Did you"),
+        ("create_gym_environment.environment_name = 'CartPole-v1'", "would have no effect"),
+        ("evl/Runner.seed = 1", "the scope 'evl'"),
+        ("MLPTorso.hidden_units = (4,)", "would have no effect"),
+        ("netwrk = @SmallTorso", "macro netwrk would have no effect: nothing uses it. Did you"),
+        ("Runner.seed = %sead", "%sead has no value"),
+        ("Runner.num_envs = 0", "Runner.num_envs = 0: it should be greater than or equal to 1"),
+        ("Runner.training_steps = 2.5", "Runner.training_steps = 2.5: it should be a valid int"),
+        ("Runner.training_steps = 5", "less than one round"),
+        ("Runner.clip_rewards = 'False'", "Runner.clip_rewards"),
+        ("JaxRainbowAgent.gamma = 1.5", "JaxRainbowAgent.gamma = 1.5"),
+        ("JaxRainbowAgent.vmin = 10", "must be below vmax"),
+        ("JaxRainbowAgent.replay_scheme = 'prioritised'", "'uniform' or 'prioritized'"),
+        ("JaxRainbowAgent.network = 'small'", "should be a @reference"),
+        ("PrioritizedSamplingDistribution.max_capacity = 10", "must be at least"),
+        ("ReplayBuffer.max_capacity = 1e11", "ReplayBuffer.max_capacity"),
+        ("create_agent.agent_name = 'rainbow'", "Did you mean jax_rainbow"),
+        ("import no_such_module", "No module named 'no_such_module'"),
+        ("include 'atari/rainbo.gin'", "Did you mean atari/rainbow.gin"),
+        ("Memento.weights = 'random'", "Memento.parent_dir is not set"),
+        ("Experiment.num_episodes = 3", "would have no effect"),
+    ],
+)
+def test_a_bad_binding_is_named_before_anything_is_written(binding, message, tmp_path):
+    with pytest.raises(UserError) as raised:
+        train(tmp_path / "run", ["atari/rainbow.gin", "atari/small.gin"], [binding])
+    assert message in str(raised.value).splitlines()[0]
+    assert not (tmp_path / "run").exists()
+
+
+def test_an_experiment_checks_its_later_stages_at_the_start(tmp_path):
+    for binding in ("Memento.start_states = 'bset'", "Experiment.memento_iterations = []"):
+        with pytest.raises(UserError, match=re.escape(binding.split()[0])):
+            run_experiment(tmp_path / "run", [], [*task_bindings("Chain"), binding])
+    assert not (tmp_path / "run").exists()
+
+
+def test_every_shipped_file_parses_over_a_complete_one():
+    for path in gin_files.SHIPPED.rglob("*.gin"):
+        name = path.relative_to(gin_files.SHIPPED).as_posix()
+        assert Config().extend(["atari/rainbow.gin", name]).bindings
+
+
+def test_the_gymnasium_file_trains_cartpole(tmp_path):
+    train(tmp_path, ["gym/dqn.gin"], ["Runner.num_iterations = 4", "Runner.num_workers = 0"])
+    assert max(row["eval_average_return"] for row in results(tmp_path)[0]) > 100  # Random: 22.

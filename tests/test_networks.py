@@ -1,0 +1,78 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from dopamine_memento import devices
+from dopamine_memento.networks import torsos
+from dopamine_memento.training.config import Config
+from dopamine_memento.training.setup import Setup
+
+
+def online_params(gin_file, *bindings):
+    with Config().extend([gin_file], bindings).active():
+        return Setup().agent.weights.online["params"]
+
+
+def count(params):
+    return sum(leaf.size for leaf in jax.tree.leaves(params))
+
+
+@pytest.mark.parametrize(
+    ("gin_file", "parameters", "first_limit"),
+    [
+        ("atari/dqn.gin", 4_046_502, np.sqrt(6 / (256 + 2048))),
+        ("atari/rainbow.gin", 4_200_402, np.sqrt(3 / np.sqrt(3) / 256)),
+    ],
+)
+def test_published_sizes_and_initialisation(gin_file, parameters, first_limit):
+    params = online_params(gin_file)
+    assert count(params) == parameters
+    first = params["torso"]["Conv_0"]
+    assert np.abs(first["kernel"]).max() == pytest.approx(first_limit, rel=0.01)
+    assert not first["bias"].any()
+
+
+def test_twice_the_width_is_about_twice_the_parameters():
+    ratio = count(online_params("atari/rainbow.gin", "create_torso.width = 2")) / 4_200_402
+    assert ratio == pytest.approx(2, abs=0.05)
+
+
+def test_stacks_become_channels_with_the_newest_last():
+    stacks = np.random.default_rng(0).integers(256, size=(2, 3, 5, 4, 3), dtype=np.uint8)
+    colour = np.concatenate(list(stacks.swapaxes(0, 1)), axis=-1) / 255
+    np.testing.assert_allclose(torsos.to_input(stacks), colour, rtol=1e-6)
+    np.testing.assert_allclose(torsos.to_input(stacks[..., 0]), colour[..., ::3], rtol=1e-6)
+
+
+@pytest.mark.parametrize("accelerator", [False, True])
+@pytest.mark.parametrize(
+    ("torso", "strides"), [(torsos.NatureTorso, (4, 2, 1)), (torsos.SmallTorso, (5, 5))]
+)
+@pytest.mark.parametrize("size", [(84, 84), (37, 50)])
+def test_every_layer_variant_computes_plain_convolutions(
+    torso, strides, accelerator, size, monkeypatch
+):
+    monkeypatch.setattr(devices, "on_accelerator", lambda: accelerator)
+    images = jax.random.uniform(jax.random.key(0), (17, *size, 4))
+    variables = jax.jit(torso().init)(jax.random.key(1), images)
+
+    def naive(variables):
+        x, params = images, variables["params"]
+        for number, stride in enumerate(strides):
+            layer, layout = params[f"Conv_{number}"], ("NHWC", "HWIO", "NHWC")
+            x = jax.lax.conv_general_dilated(
+                x, layer["kernel"], (stride, stride), "SAME", dimension_numbers=layout
+            )
+            x = jax.nn.relu(x + layer["bias"])
+        return jax.nn.relu(x.reshape(17, -1) @ params["Dense_0"]["kernel"])
+
+    expected = jax.jit(naive)(variables)
+    assert jnp.abs(expected).max() > 0.05
+    np.testing.assert_allclose(jax.jit(torso().apply)(variables, images), expected, atol=1e-5)
+
+
+def test_impala_has_the_published_shape():
+    shapes = jax.eval_shape(torsos.ImpalaTorso().init, jax.random.key(0), jnp.zeros((1, 64, 64, 3)))
+    convolutions = 448 + 4 * 2320 + 4640 + 4 * 9248 + 5 * 9248
+    assert count(shapes) == convolutions + (8 * 8 * 32 + 1) * 256

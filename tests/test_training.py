@@ -1,0 +1,181 @@
+import os
+import shutil
+import signal
+
+import imageio_ffmpeg
+import numpy as np
+import pytest
+
+from dopamine_memento import UserError, evaluate, train
+from dopamine_memento.agents.value_agent import ValueAgent
+from dopamine_memento.training.evaluation import play_episodes
+from dopamine_memento.training.run_directory import final_score, locked
+from tests.helpers import SMALL_RAINBOW, TINY_ATARI, fingerprint, open_pool, results, task_bindings
+from tests.test_pool import Scripted
+
+BINDINGS = [
+    *TINY_ATARI,
+    "Runner.num_iterations = 4",
+    "create_runner.schedule = 'continuous_train_and_eval'",
+    "Runner.evaluation_steps = 50",
+]
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory):
+    path = tmp_path_factory.mktemp("unbroken") / "é 100% <b>#?"
+    train(path, SMALL_RAINBOW, BINDINGS)
+    return path
+
+
+@pytest.fixture
+def copy(unbroken, tmp_path):
+    return shutil.copytree(unbroken, tmp_path / "copy")
+
+
+def test_logs_agree_with_each_other(unbroken):
+    metrics, episodes = results(unbroken)
+    assert [row["iteration"] for row in metrics] == [0, 1, 2, 3]
+    for row in metrics:
+        assert 0 <= row["agent_steps"] - 500 * (row["iteration"] + 1) < 8
+        assert row["frames"] == 4 * row["agent_steps"] and row["train_loss"] > 0
+        for phase in ("train", "eval"):
+            own = [e for e in episodes if (e["phase"], e["iteration"]) == (phase, row["iteration"])]
+            mean = pytest.approx(np.mean([e["return"] for e in own])) if own else None
+            assert (row[f"{phase}_episodes"], row[f"{phase}_average_return"]) == (len(own), mean)
+    assert metrics[0]["train_average_return"] is None
+    events = b"".join(path.read_bytes() for path in (unbroken / "tensorboard").iterdir())
+    assert b"Train/AverageReturns" in events and b"Eval/AverageReturns" in events
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_workers_change_no_result(unbroken, workers, tmp_path):
+    train(tmp_path, SMALL_RAINBOW, [*BINDINGS, f"Runner.num_workers = {workers}"])
+    assert results(tmp_path) == results(unbroken)
+
+
+def test_another_seed_is_another_run(unbroken, tmp_path):
+    train(tmp_path, SMALL_RAINBOW, [*BINDINGS, "Runner.seed = 1", "Runner.num_iterations = 1"])
+    assert results(tmp_path)[0][0]["train_loss"] != results(unbroken)[0][0]["train_loss"]
+
+
+def test_evaluation_changes_nothing_in_training(unbroken, tmp_path):
+    table = train(tmp_path, SMALL_RAINBOW, [*BINDINGS, "create_runner.schedule='continuous_train'"])
+    assert table["train_loss"].tolist() == [row["train_loss"] for row in results(unbroken)[0]]
+
+
+def test_a_run_that_is_stopped_moved_and_extended_equals_an_unbroken_one(
+    unbroken, tmp_path, monkeypatch
+):
+    learn = ValueAgent.learn
+
+    def learn_and_signal(agent):
+        before = agent.updates
+        learn(agent)
+        if before < 260 <= agent.updates:
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    monkeypatch.setattr(ValueAgent, "learn", learn_and_signal)
+    train(tmp_path / "first", SMALL_RAINBOW, [*BINDINGS, "Runner.num_iterations = 1"])
+    moved = (tmp_path / "first").rename(tmp_path / "moved")
+    with pytest.raises(KeyboardInterrupt):
+        train(moved, SMALL_RAINBOW, BINDINGS)
+    assert len(results(moved)[0]) == 2
+    train(moved)
+    assert results(moved) == results(unbroken)
+
+
+def test_replay_is_saved_incrementally(unbroken):
+    segments = sorted(path.stem for path in (unbroken / "checkpoints/experience").iterdir())
+    edges = [tuple(map(int, name.split("-"))) for name in segments]
+    assert len(edges) == 3 and edges[0][0] > 0  # The oldest has left the ring, and is gone.
+    assert [stop for _, stop in edges[:-1]] == [start for start, _ in edges[1:]]
+
+
+def flip_a_byte(path):
+    content = bytearray(path.read_bytes())
+    content[len(content) // 2] ^= 0xFF
+    path.write_bytes(content)
+
+
+@pytest.mark.parametrize("pattern", ["iteration-000004*/weights/**/*", "experience/*"])
+def test_a_damaged_checkpoint_falls_back_to_the_one_before(unbroken, copy, pattern, capsys):
+    files = [path for path in (copy / "checkpoints").glob(pattern) if path.is_file()]
+    flip_a_byte(max(files, key=lambda f: f.name if f.suffix == ".zst" else f.stat().st_size))
+    train(copy)
+    assert "Falling back" in capsys.readouterr().err
+    assert results(copy) == results(unbroken)
+
+
+@pytest.mark.parametrize("folder", ["checkpoints", "checkpoints/experience"])
+def test_a_run_never_starts_over(unbroken, copy, folder):
+    shutil.rmtree(copy / folder)
+    with pytest.raises(UserError, match="missing"):
+        train(copy, [], ["Runner.num_iterations = 5"])
+    assert results(copy) == results(unbroken)
+
+
+def test_another_configuration_is_refused_with_the_difference(copy):
+    before = fingerprint(copy)
+    with pytest.raises(UserError, match=r"JaxRainbowAgent.gamma was 0.99 and is now 0.5"):
+        train(copy, SMALL_RAINBOW, [*BINDINGS, "JaxRainbowAgent.gamma = 0.5"])
+    with locked(copy), pytest.raises(UserError, match="Another process"):
+        train(copy)
+    assert fingerprint(copy) == before
+
+
+@pytest.mark.parametrize("name", ["metrics.jsonl", "manifest.json"])
+def test_someone_elses_files_are_never_overwritten(name, tmp_path):
+    (tmp_path / name).write_text('{"format_version": 1}')
+    before = fingerprint(tmp_path)
+    with pytest.raises(UserError, match=name):
+        train(tmp_path, [], task_bindings("Chain"))
+    assert fingerprint(tmp_path) == before
+
+
+def test_divergence_stops_the_run(tmp_path):
+    with pytest.raises(UserError, match="diverged"):
+        train(tmp_path, [], task_bindings("Chain", create_optimizer__learning_rate=1e30))
+
+
+def test_budgets_end_a_run_and_survive_a_resume(tmp_path):
+    table = train(tmp_path / "steps", [], task_bindings("Chain", Runner__step_budget=555))
+    assert 555 - 8 < table["agent_steps"].iloc[-1] <= 555
+    assert table["ended_by"].iloc[-1] == "step_budget"
+    assert train(tmp_path / "steps").equals(table)
+    table = train(tmp_path / "time", [], task_bindings("Chain", Runner__time_budget_seconds=1e-9))
+    assert table["ended_by"].tolist() == ["time_budget"]
+    assert train(tmp_path / "time").equals(table)
+
+
+def test_evaluation_finishes_every_episode_that_it_starts():
+    class Lottery(Scripted):
+        def reset(self, *, seed=None, options=None):
+            self.rewards = [1] * (1 if seed % 2 else 30)
+            return super().reset()
+
+    with open_pool(Lottery([]), num_lanes=50) as envs:
+        episodes = play_episodes(envs, lambda seed: lambda step: np.zeros(50, int), [0], [], 200)
+    assert len(episodes) == 200
+    assert np.mean([episode.length == 30 for episode in episodes]) == pytest.approx(0.5, abs=0.1)
+
+
+def test_evaluate_scores_and_records_without_touching_the_run(unbroken, tmp_path):
+    before = fingerprint(unbroken)
+    table = evaluate(unbroken, num_episodes=1, video=tmp_path / "a b.mp4")
+    assert imageio_ffmpeg.count_frames_and_secs(tmp_path / "a b.mp4")[0] == table["length"][0] + 1
+    launched = evaluate(unbroken, num_episodes=3, snapshot=unbroken / "best_plateau.npz")
+    assert len(launched) == 3 and (launched["return"] >= launched["start_score"]).all()
+    assert (launched["start_score"] > 0).all() and table["start_score"][0] == 0
+    with pytest.raises(UserError, match="not on Pong"):
+        evaluate(unbroken, ["create_atari_environment.game_name = 'Pong'"])
+    assert fingerprint(unbroken) == before
+
+
+def test_a_runs_score_is_the_mean_of_its_last_tenth():
+    def score(returns):
+        return final_score([{"train_average_return": value} for value in returns])
+
+    assert score(range(30)) == 28 and score([1, 2]) == 2
+    assert score([*range(18), 5, None]) == 5
+    assert score([1, None]) is None and score([]) is None
