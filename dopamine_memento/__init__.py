@@ -10,6 +10,8 @@ _MODULE_OF = {
     "train": "runs",
     "evaluate": "runs",
     "run_experiment": "experiment",
+    "measure_interference": "interference.measure",
+    "write_report": "reports.page",
     "UserError": "messages",
 }
 __all__ = list(_MODULE_OF)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from dopamine_memento.interfaces import Tree
@@ -31,6 +32,12 @@ def describe_device() -> str:
     if not on_accelerator() and Path("/dev/nvidiactl").exists():
         return f"{kind} (JAX is not using this machine's NVIDIA GPU: pip install 'jax[cuda12]')"
     return kind
+
+
+@jax.jit
+def copy(tree: Tree) -> Tree:
+    """Updates consume the buffers that they are given, so nothing else may share them."""
+    return jax.tree.map(jnp.copy, tree)
 
 
 def _unchanged(state: Tree, shared: Tree, item: Tree) -> Tree:

@@ -1,4 +1,4 @@
-"""`experiment`: the parent, its Memento stages and their controls, in one resumable go."""
+"""`experiment`: parent, Memento stages, controls, interference and report in one resumable go."""
 
 import dataclasses
 import math
@@ -8,16 +8,24 @@ from pathlib import Path
 
 from dopamine_memento import storage
 from dopamine_memento.interfaces import Snapshot, State
+from dopamine_memento.interference.measure import measure_run
+from dopamine_memento.interference.settings import Interference
 from dopamine_memento.memento import controls
 from dopamine_memento.memento.inheritance import Memento
 from dopamine_memento.memento.stages import Experiment
 from dopamine_memento.messages import UserError, say
-from dopamine_memento.reports.experiment_figure import experiment_curves
-from dopamine_memento.reports.results import ExperimentLayout, ExperimentResult, Run
-from dopamine_memento.runs import check_resumable, train_with
+from dopamine_memento.reports.figures import experiment_curves
+from dopamine_memento.reports.page import PAGE, write_report
+from dopamine_memento.reports.results import ExperimentResult, Run
+from dopamine_memento.runs import train_with
 from dopamine_memento.training.config import Config
 from dopamine_memento.training.evaluation import PolicyFactory, play_episodes
-from dopamine_memento.training.run_directory import RunDirectory, check_unclaimed, locked
+from dopamine_memento.training.run_directory import (
+    ExperimentLayout,
+    RunDirectory,
+    check_unclaimed,
+    locked,
+)
 from dopamine_memento.training.setup import Setup, Stream
 from dopamine_memento.training.stored_run import StoredRun
 
@@ -29,6 +37,7 @@ class _Plan:
     whole: Config
     stages: list[Config]  # The parent first.
     num_episodes: int
+    interference: Config | None
 
 
 def run_experiment(
@@ -53,8 +62,11 @@ def run_experiment(
             _train_stage(layout, number, config)
             record["scores"].append(_score_stage(layout, number, plan.num_episodes, earlier))
             storage.write_json(layout.record, record)
+        if plan.interference:
+            measure_run(StoredRun(layout.stage(0).path), plan.interference, reuse=True)
         result = ExperimentResult(layout.path)
         experiment_curves(result).savefig(layout.curves, dpi=150)
+        write_report(layout.path)
     return result
 
 
@@ -66,24 +78,28 @@ def _plan(config: Config) -> _Plan:
         if Memento().parent_dir is not None:
             raise UserError(f"{_PARENT_DIR} would have no effect: an experiment trains its own.")
         child = config.operative()
-        experiment = Experiment()
+        if (experiment := Experiment()).measure_interference:
+            Interference()
         config.check_all_used()
         lengths = experiment.stage_lengths(settings.num_iterations)
         children = [child.set({"Runner.num_iterations": length}) for length in lengths]
-        return _Plan(config.operative(), [parent, *children], experiment.num_episodes)
+        whole = config.operative()
+    added = {key: value for key, value in whole.bindings.items() if key not in child.bindings}
+    own = {key: value for key, value in added.items() if key.configurable != "Experiment"}
+    measuring = Config(config.imports, {**parent.bindings, **own}) if own else None
+    return _Plan(whole, [parent, *children], experiment.num_episodes, measuring)
 
 
 def _check_directory(layout: ExperimentLayout, plan: _Plan, begun: bool) -> None:
     if not begun:
         runs = [layout.stage(number).path for number in range(len(plan.stages))]
-        own = [layout.config, layout.curves, RunDirectory(layout.path).manifest]
+        own = [layout.config, layout.curves, layout.path / PAGE, RunDirectory(layout.path).manifest]
         check_unclaimed(layout.path, [*runs, *own])
     elif "scores" not in storage.read_json(layout.record):
         raise UserError(f"{layout.record} was not written by dopamine_memento.")
     for number, config in enumerate(plan.stages):
         if (directory := layout.stage(number)).config.exists():
-            stored = StoredRun(directory.path).config()
-            check_resumable(directory.path, config, stored, free=[_PARENT_DIR])
+            StoredRun(directory.path).check_same_run(config, free=[_PARENT_DIR])
 
 
 def _train(directory: RunDirectory, config: Config) -> None:

@@ -203,3 +203,6 @@ class Agent(Stateful, Protocol):
 
     def policy(self, seed: Sequence[int]) -> Policy:
         """The evaluation policy, frozen at the current weights."""
+
+    def frozen_problem(self, sources: Any) -> Any:
+        """From `agents.frozen.Sources` to the `FrozenProblem` on which interference is measured."""

@@ -11,6 +11,7 @@ import pandas as pd
 from dopamine_memento import devices, storage
 from dopamine_memento.envs import snapshots
 from dopamine_memento.interfaces import State
+from dopamine_memento.interference import settings  # noqa: F401 (registers its gin names)
 from dopamine_memento.memento import plateaus, stages  # noqa: F401 (registers its gin names)
 from dopamine_memento.memento.inheritance import Inheritance, Memento, inherit
 from dopamine_memento.messages import UserError, say
@@ -19,7 +20,7 @@ from dopamine_memento.training.config import Config
 from dopamine_memento.training.evaluation import play_episodes
 from dopamine_memento.training.run_directory import RunDirectory, locked, read_rows
 from dopamine_memento.training.runner import Runner
-from dopamine_memento.training.setup import RESUMABLE_BINDINGS, Setup, Stream
+from dopamine_memento.training.setup import Setup, Stream
 from dopamine_memento.training.stored_run import StoredRun
 from dopamine_memento.training.video import VideoRecorder
 from dopamine_memento.training.weights import load_weights
@@ -50,7 +51,7 @@ def train_with(directory: RunDirectory, config: Config) -> None:
         operative = config.operative()
         inheritance = inherit(memento, parent, setup) if memento and parent else None
         if stored:
-            check_resumable(directory.path, operative, stored.config())
+            stored.check_same_run(operative)
             start_states = stored.start_states(setup)
         else:
             start_states = inheritance.start_states if inheritance else []
@@ -63,14 +64,6 @@ def train_with(directory: RunDirectory, config: Config) -> None:
                 setup.weights = load_weights(directory.inherited / "weights", setup.weights)
             trackers = {plateaus.CHECKPOINT_PART: plateaus.PlateauTracker(directory.best_plateau)}
             Runner(setup, directory, trackers, start_states).run()
-
-
-def check_resumable(path: Path, wanted: Config, stored: Config, free: Sequence[str] = ()) -> None:
-    if differences := wanted.differences(stored, ignoring=[*RESUMABLE_BINDINGS, *free]):
-        raise UserError(
-            f"{path} was started with another configuration: {'; '.join(differences)}. "
-            "Use a new base_dir."
-        )
 
 
 def _open_if_begun(directory: RunDirectory) -> StoredRun | None:
@@ -89,7 +82,7 @@ def _write_description(
     stored: StoredRun | None,
     inheritance: Inheritance | None,
 ) -> State:
-    spec, settings = setup.game.spec, setup.settings
+    spec = setup.game.spec
     origin = stored.manifest if stored else {"id": uuid.uuid4().hex}
     manifest = {
         "library": "dopamine_memento",
@@ -97,8 +90,8 @@ def _write_description(
         "suite": spec.suite,
         "game": spec.game,
         "agent": operative.get("create_agent.agent_name"),
-        "seed": settings.seed,
-        "num_iterations": settings.num_iterations,
+        "seed": setup.settings.seed,
+        "num_iterations": setup.settings.num_iterations,
         "memento": inheritance.summary if inheritance else origin.get("memento"),
         "device": devices.describe_device(),
         "emulator": spec.emulator,

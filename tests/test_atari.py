@@ -172,7 +172,9 @@ def test_a_rolled_over_counter_gives_the_true_reward(reward, counter, expected):
     assert unwrap_reward(reward, counter) == expected
 
 
-@pytest.mark.parametrize("name", ["breakout", "Breakout", "ALE/Breakout-v5", "BreakoutNoFrameskip-v4"])
+@pytest.mark.parametrize(
+    "name", ["breakout", "Breakout", "ALE/Breakout-v5", "BreakoutNoFrameskip-v4"]
+)
 def test_game_spellings(name):
     assert create_atari_environment(name).spec.game == "Breakout"
 

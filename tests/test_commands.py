@@ -51,7 +51,9 @@ def test_an_error_is_one_line_without_a_traceback(tmp_path):
 
 
 def test_experiment_ends_with_a_table_and_a_plot_and_evaluate_prints_a_score(tmp_path, capsys):
-    bindings = task_bindings("ConflictingCorridor", Experiment__num_episodes=3)
+    bindings = task_bindings(
+        "ConflictingCorridor", Experiment__num_episodes=3, Interference__num_updates=10
+    )
     main.run(command_line("experiment", tmp_path, [], bindings))
     printed = capsys.readouterr().out
     for row in ("Parent", "Memento", "Frozen parent", "Continued parent", "Relay"):

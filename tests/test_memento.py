@@ -47,6 +47,7 @@ def test_memento_passes_a_plateau_that_its_controls_do_not(seed, tmp_path):
         JaxDQNAgent__gamma=0.5,
         JaxDQNAgent__epsilon_decay_period=3000,
         Experiment__num_episodes=20,
+        Experiment__measure_interference=False,
     )
     result = run_experiment(tmp_path, [], bindings)
     (stage,) = result.stages
@@ -156,6 +157,7 @@ def test_an_experiment_chains_resumes_and_extends(tmp_path):
     bindings = corridor(
         Experiment__memento_iterations=[1, 2],
         Experiment__num_episodes=3,
+        Interference__num_updates=10,
         Memento__start_states="best",
     )
     first, second = run_experiment(tmp_path / "a", [], bindings).stages
@@ -178,6 +180,11 @@ def test_an_experiment_chains_resumes_and_extends(tmp_path):
 
 
 def test_a_score_that_never_rises_plateaus_at_the_start(tmp_path):
-    result = run_experiment(tmp_path, [], task_bindings("Chain", Experiment__num_episodes=2))
+    result = run_experiment(
+        tmp_path,
+        [],
+        task_bindings("Chain", Experiment__num_episodes=2, Interference__num_updates=10),
+    )
     assert result.stages[0].returns["relay"] is None
     assert "that is the game's start" in summarize(result)
+    assert "it needs two usable contexts, not 1" in summarize(result)

@@ -110,7 +110,9 @@ def test_a_launch_in_a_stochastic_environment_draws_new_noise_and_can_be_saved_a
             step, _ = advance(envs, 3)
         assert len(np.unique(step.observation, axis=0)) > 1
         later = envs._groups[0]._group._lanes[5].snapshot()
-        np.testing.assert_array_equal(envs.restart([2], [later]).observation[0], step.observation[5])
+        np.testing.assert_array_equal(
+            envs.restart([2], [later]).observation[0], step.observation[5]
+        )
 
 
 def test_an_unrepeatable_environment_refuses_snapshots_but_resumes_with_new_episodes():

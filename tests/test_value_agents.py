@@ -54,15 +54,15 @@ def test_agents_reach_the_known_values_of_a_chain(agent, settings, tmp_path):
         masses = checkpoint.state("agent")["replay"]["sampler"]["masses"]
     forward = 0.8 ** np.arange(3, -1, -1)
     # Uncorrected n-step returns include the few exploratory actions.
-    np.testing.assert_allclose(q_values, np.c_[0.8 * forward, forward], atol=0.04 if n_step else 0.02)
+    np.testing.assert_allclose(
+        q_values, np.c_[0.8 * forward, forward], atol=0.04 if n_step else 0.02
+    )
     assert (len(np.unique(masses)) > 10) == n_step  # Only Rainbow has priorities.
 
 
 @pytest.mark.parametrize("lanes", [1, 8, 64])
 def test_the_published_cadence_holds_for_any_lane_count(lanes):
-    bindings = task_bindings(
-        "Chain", Runner__num_envs=lanes, JaxDQNAgent__target_update_period=320
-    )
+    bindings = task_bindings("Chain", Runner__num_envs=lanes, JaxDQNAgent__target_update_period=320)
     agent, rounds = started(bindings)
     steps, copies, target = 0, [], agent.weights.target
     kernel = np.array(jax.tree.leaves(target)[-1])

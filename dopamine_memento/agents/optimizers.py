@@ -1,12 +1,14 @@
-"""Dopamine's two optimisers."""
+"""Dopamine's two optimisers, and the gradient step that every learner takes."""
 
+from collections.abc import Callable
 from typing import Annotated, Literal
 
 import gin
+import jax
 import optax
 from annotated_types import Ge, Lt
 
-from dopamine_memento.interfaces import NonNegative, Positive
+from dopamine_memento.interfaces import NonNegative, Positive, Tree
 from dopamine_memento.messages import UserError
 
 OptimizerName = Literal["adam", "rmsprop"]
@@ -30,3 +32,15 @@ def create_optimizer(
     if centered:
         raise UserError("create_optimizer.centered applies to 'rmsprop' only, not to 'adam'.")
     return optax.adam(learning_rate, beta1, beta2, eps)
+
+
+def descend(
+    optimizer: optax.GradientTransformation,
+    objective: Callable[[Tree], tuple[jax.Array, Tree]],
+    params: Tree,
+    optimizer_state: optax.OptState,
+) -> tuple[Tree, optax.OptState, Tree, Tree]:
+    """One step down `objective(params) -> (loss, extras)`. Also returns gradients and extras."""
+    gradients, extras = jax.grad(objective, has_aux=True)(params)
+    steps, optimizer_state = optimizer.update(gradients, optimizer_state, params)
+    return optax.apply_updates(params, steps), optimizer_state, gradients, extras

@@ -1,14 +1,15 @@
 """The value agent: epsilon-greedy acting, replay, and the cadence of updates."""
 
+import bisect
 import dataclasses
 from collections.abc import Callable, Sequence
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from dopamine_memento import devices
 from dopamine_memento.agents.averages import Averages
+from dopamine_memento.agents.frozen import FrozenProblem, Sources
 from dopamine_memento.agents.value_learner import ValueLearner, ValueWeights
 from dopamine_memento.interfaces import Policy, State, Step, Tree
 from dopamine_memento.replay.buffer import ReplayBuffer
@@ -31,6 +32,12 @@ class Cadence:
         steps = self.warm_up_steps + updates * self.update_period_steps
         return steps // self.target_period_steps
 
+    def target_age(self, updates: int) -> int:
+        """The updates since the target network was last copied."""
+        copies = self.target_copies_due(updates)
+        edges = range(0, updates + 1, self.block_updates)
+        return updates - edges[bisect.bisect_left(edges, copies, key=self.target_copies_due)]
+
 
 def compile_updates(learner: ValueLearner) -> devices.Update:
     """`(weights, mirror, (transitions, importance))` to new weights and `(losses, statistics)`."""
@@ -38,12 +45,6 @@ def compile_updates(learner: ValueLearner) -> devices.Update:
         update=lambda weights, mirror, item: learner.update(weights, mirror, *item),
         prepare=lambda weights, mirror, item: (learner.examples(weights, mirror, item[0]), item[1]),
     )
-
-
-@jax.jit
-def _copy(tree: Tree) -> Tree:
-    # Updates consume the buffers that they are given, so nothing else may share them.
-    return jax.tree.map(jnp.copy, tree)
 
 
 class ValueAgent:
@@ -108,14 +109,36 @@ class ValueAgent:
             copies = cadence.target_copies_due(self.updates)
             self.updates += cadence.block_updates
             if cadence.target_copies_due(self.updates) > copies:
-                self.weights = self.weights._replace(target=_copy(self.weights.online))
+                self.weights = self.weights._replace(target=devices.copy(self.weights.online))
 
     def pop_summary(self) -> State:
         self._fetch_losses()
-        return self._averages.pop() | {"epsilon": float(self._epsilon_at(self._steps))}
+        epsilon = float(self._epsilon_at(self._steps))
+        return self._averages.pop() | {"epsilon": epsilon, "sampling": self.replay.pop_sampling()}
+
+    def frozen_problem(self, sources: Sources) -> FrozenProblem:
+        """The replay's transitions, with targets from the target network as it stands."""
+        sources.restore_replay()
+        weights, replay = self.weights, self.replay
+        examples = jax.jit(self.learner.examples)
+        return FrozenProblem(
+            ring=replay.ring,
+            ids=replay.transition_ids(),
+            examples=lambda ids: examples(
+                weights, replay.ring.frames.mirror, replay.transitions(ids)
+            ),
+            losses=self.learner.excess_losses,
+            params=weights.online,
+            optimizer=self.learner.optimizer,
+            optimizer_state=weights.optimizer,
+            notes={
+                "source": "replay",
+                "target_age_updates": self._cadence.target_age(self.updates),
+            },
+        )
 
     def policy(self, seed: Sequence[int]) -> Policy:
-        params, rng = _copy(self.weights.online), np.random.default_rng(seed)
+        params, rng = devices.copy(self.weights.online), np.random.default_rng(seed)
         return lambda step: self._epsilon_greedy(params, step, self._epsilon_eval, rng)
 
     def get_state(self) -> State:

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from dopamine_memento.agents.optimizers import descend
 from dopamine_memento.interfaces import EnvSpec, Tree
 from dopamine_memento.losses import ValueLoss
 from dopamine_memento.networks.heads import ValueNetwork
@@ -63,20 +64,23 @@ class ValueLearner:
         outputs = _choose(self._outputs(params, mirror, examples.observation), examples.action)
         return jax.vmap(self.loss)(outputs, examples.target), outputs
 
+    def excess_losses(self, params: Tree, mirror: Tree, examples: Examples) -> jax.Array:
+        """The same losses, less the part that no network could remove."""
+        return self.losses(params, mirror, examples)[0] - jax.vmap(self.loss.floor)(examples.target)
+
     def update(
         self, weights: ValueWeights, mirror: Tree, examples: Examples, importance: jax.Array
     ) -> tuple[ValueWeights, tuple[jax.Array, dict[str, jax.Array]]]:
         """One gradient step. Also returns each example's loss before it, and statistics."""
 
-        def objective(params: Tree) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
+        def objective(params: Tree) -> tuple[jax.Array, Tree]:
             losses, outputs = self.losses(params, mirror, examples)
-            return jnp.mean(importance * losses), (losses, outputs)
+            loss = jnp.mean(importance * losses)
+            return loss, (loss, losses, outputs)
 
-        (loss, (losses, outputs)), gradients = jax.value_and_grad(objective, has_aux=True)(
-            weights.online
+        online, optimizer_state, gradients, (loss, losses, outputs) = descend(
+            self.optimizer, objective, weights.online, weights.optimizer
         )
-        steps, optimizer_state = self.optimizer.update(gradients, weights.optimizer, weights.online)
-        online = optax.apply_updates(weights.online, steps)
         statistics = {"loss": loss}
         if self.diagnostics:
             statistics["q_value"] = self.loss.q_values(outputs).mean()

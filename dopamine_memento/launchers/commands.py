@@ -19,13 +19,14 @@ def define_flags() -> flags.FlagValues:
     values = flags.FlagValues()
     own = {"flag_values": values, "module_name": __name__}
     for define, name, default, text in (
-        (flags.DEFINE_string, "base_dir", None, "Directory of the run or experiment. Required."),
+        (flags.DEFINE_string, "base_dir", None, "Directory to work in. Required."),
         (flags.DEFINE_multi_string, "gin_files", [], "A gin file, yours or shipped. Repeatable."),
         (flags.DEFINE_multi_string, "gin_bindings", [], "A gin binding. Repeatable; later wins."),
         (flags.DEFINE_integer, "num_episodes", 30, "How many episodes to play (default 30)."),
         (flags.DEFINE_string, "snapshot", None, "A snapshot file to start from."),
         (flags.DEFINE_bool, "from_game_start", False, "Start a Memento run at the game's start."),
         (flags.DEFINE_string, "video", None, "An MP4 file to record one episode in."),
+        (flags.DEFINE_string, "baseline", None, "A run of the variant to compare the others with."),
     ):
         define(name, default, text, **own)  # type: ignore[operator]
     return values
@@ -37,9 +38,11 @@ def _train(values: flags.FlagValues) -> None:
 
 def _experiment(values: flags.FlagValues) -> None:
     from dopamine_memento.reports.findings import summarize
+    from dopamine_memento.reports.page import PAGE
 
     result = dopamine_memento.run_experiment(values.base_dir, values.gin_files, values.gin_bindings)
     print(f"\n{summarize(result)}\n\nCurves: {result.layout.curves}")
+    print(f"Report: {result.layout.path / PAGE}")
 
 
 def _evaluate(values: flags.FlagValues) -> None:
@@ -58,16 +61,39 @@ def _evaluate(values: flags.FlagValues) -> None:
         print(f"Video: {values.video}")
 
 
+def _interference(values: flags.FlagValues) -> None:
+    from dopamine_memento.reports.findings import describe_interference, matrix_table
+
+    arguments = (values.base_dir, values.gin_files, values.gin_bindings)
+    measured = dopamine_memento.measure_interference(*arguments)
+    print("Change in the loss of each context (columns) after training on one (rows):")
+    print(matrix_table(measured).to_string(), *describe_interference(measured), sep="\n")
+
+
+def _report(values: flags.FlagValues) -> None:
+    print(f"Report: {dopamine_memento.write_report(values.base_dir, values.baseline)}")
+
+
 _GIN_FLAGS = ("base_dir", "gin_files", "gin_bindings")
 
 COMMANDS = {
     "train": Command("Trains or resumes one run.", _GIN_FLAGS, _train),
     "experiment": Command(
-        "Runs or resumes a parent, its Memento stages and their controls.", _GIN_FLAGS, _experiment
+        "Runs or resumes a parent, Memento, the controls, interference and the report.",
+        _GIN_FLAGS,
+        _experiment,
     ),
     "evaluate": Command(
         "Scores a run's newest checkpoint, and records video.",
         ("base_dir", "gin_bindings", "num_episodes", "snapshot", "from_game_start", "video"),
         _evaluate,
+    ),
+    "interference": Command(
+        "Measures how learning one part of a game changes the others.", _GIN_FLAGS, _interference
+    ),
+    "report": Command(
+        "Writes report.html for a run, an experiment or a folder of them.",
+        ("base_dir", "baseline"),
+        _report,
     ),
 }

@@ -19,3 +19,6 @@ class ValueLoss(Protocol):
 
     def __call__(self, output: jax.Array, target: jax.Array) -> jax.Array:
         """The scalar loss of the taken action's output [outputs]."""
+
+    def floor(self, target: jax.Array) -> jax.Array:
+        """The lowest loss that this target allows."""

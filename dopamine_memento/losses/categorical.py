@@ -33,3 +33,7 @@ class CategoricalLoss:
 
     def __call__(self, output: jax.Array, target: jax.Array) -> jax.Array:
         return -jnp.sum(target * jax.nn.log_softmax(output))
+
+    def floor(self, target: jax.Array) -> jax.Array:
+        """The target's entropy. The cross-entropy less this is the KL divergence."""
+        return jnp.sum(jax.scipy.special.entr(target))

@@ -31,3 +31,6 @@ class TDLoss:
 
     def __call__(self, output: jax.Array, target: jax.Array) -> jax.Array:
         return self.penalty(target[0] - output[0])
+
+    def floor(self, target: jax.Array) -> jax.Array:
+        return jnp.zeros(())

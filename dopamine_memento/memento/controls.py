@@ -14,7 +14,8 @@ def fork(parent: Path, destination: Path) -> None:
     """Copies a run, replay and all, so that the copy can be trained on."""
     partial = destination.with_name(destination.name + ".partial")
     shutil.rmtree(partial, ignore_errors=True)
-    shutil.copytree(parent, partial)
+    # The parent's reports and measurements would not describe the copy for long.
+    shutil.copytree(parent, partial, ignore=shutil.ignore_patterns("report*", "interference.json"))
     partial.rename(destination)
 
 

@@ -16,6 +16,7 @@ class Experiment:
     memento_iterations: Count | Sequence[Count] | None = None
     # Fresh episodes on which each agent and control is scored.
     num_episodes: Count = 100
+    measure_interference: bool = True  # In the parent.
 
     def stage_lengths(self, parent_iterations: int) -> Sequence[int]:
         lengths = parent_iterations if self.memento_iterations is None else self.memento_iterations

@@ -11,6 +11,7 @@ from dopamine_memento.interfaces import EnvSpec, State, Step
 from dopamine_memento.replay.frames import Stacks
 from dopamine_memento.replay.ring import StepRing
 from dopamine_memento.replay.samplers import SamplerFactory
+from dopamine_memento.replay.tally import ScoreTally
 
 
 class Transitions(NamedTuple):
@@ -53,6 +54,7 @@ class ReplayBuffer:
         self._frames_on_device = frames_on_device
         self._sampled_rows = math.ceil(max_capacity / num_lanes)
         self._num_rows = self._sampled_rows + horizon + stack_size - 1
+        self._sampled = ScoreTally()
         self.sampler = create_sampler(self._num_rows * num_lanes, rng)
         self.sampler.check_capacity(max_capacity)
 
@@ -93,7 +95,16 @@ class ReplayBuffer:
         """Ids of transitions, and the weights of their losses: both [num_batches, batch_size]."""
         slots, weights = self.sampler.sample(num_batches, self.batch_size)
         oldest = self._window().start * self._num_lanes
-        return oldest + (slots - oldest) % self.ring.num_slots, weights
+        ids = oldest + (slots - oldest) % self.ring.num_slots
+        self._sampled.add(self.ring.read("score", ids))
+        return ids, weights
+
+    def pop_sampling(self) -> State:
+        """By score: the transitions sampled since the last call, and those stored now."""
+        stored = ScoreTally()
+        stored.add(self.ring.read("score", self.transition_ids()))
+        sampled, self._sampled = self._sampled, ScoreTally()
+        return {"sampled": sampled.pairs(), "stored": stored.pairs()}
 
     def transitions(self, ids: np.ndarray) -> Transitions:
         ring = self.ring
@@ -106,11 +117,16 @@ class ReplayBuffer:
         self.sampler.update(ids[held] % self.ring.num_slots, losses[held])
 
     def get_state(self) -> State:
-        return {"ring": self.ring.get_state(), "sampler": self.sampler.get_state()}
+        return {
+            "ring": self.ring.get_state(),
+            "sampler": self.sampler.get_state(),
+            "sampled": self._sampled.pairs(),
+        }
 
     def set_state(self, state: State) -> None:
         self.ring.set_state(state["ring"])
         self.sampler.set_state(state["sampler"])
+        self._sampled = ScoreTally(state["sampled"])
 
     def _window(self) -> range:
         stop = max(0, self.ring.rows.stop - self._horizon)

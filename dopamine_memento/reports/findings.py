@@ -1,10 +1,12 @@
 """What an experiment showed, as a table and in plain words."""
 
+import numpy as np
 import pandas as pd
 
+from dopamine_memento.interfaces import State
 from dopamine_memento.reports import statistics
 from dopamine_memento.reports.results import ExperimentResult, Run, Stage
-from dopamine_memento.reports.statistics import Trend, format_number
+from dopamine_memento.reports.statistics import Estimate, Trend, format_number
 
 
 def stage_table(stage: Stage) -> pd.DataFrame:
@@ -95,6 +97,52 @@ def describe_stage(stage: Stage) -> list[str]:
     return sentences
 
 
+def matrix_table(measured: State) -> pd.DataFrame:
+    """Rows are the contexts trained on, and columns those measured."""
+    cells = [
+        ["n/a" if change is None else f"{change:+z.0%}" for change in row]
+        for row in measured["relative_change"]
+    ]
+    return pd.DataFrame(cells, measured["contexts"], measured["contexts"])
+
+
+def transfer(measured: State, region: str, key: str = "transfer") -> Estimate:
+    """The mean change in a region of the matrix, in percent, with its interval over repeats."""
+    repeats = measured.get(key, {}).get(region)
+    return statistics.mean(100 * np.array(repeats or [np.nan]))
+
+
+def describe_interference(measured: State) -> list[str]:
+    contexts, rows = measured["contexts"], measured["relative_change"]
+    gaps = [label for label, row in zip(contexts, rows, strict=True) if set(row) == {None}]
+
+    def change(region: str, key: str = "transfer") -> str:
+        return transfer(measured, region, key).show(signed=True, unit="%")
+
+    others = transfer(measured, "off_diagonal")
+    if np.isnan(others.value):
+        count = len(contexts) - len(gaps)
+        sentences = [f"Interference cannot be told: it needs two usable contexts, not {count}."]
+    else:
+        verdict = "interference" if others.low > 0 else "neither interference nor generalisation"
+        verdict = "generalisation" if others.high < 0 else verdict
+        verdict = "a single repeat, so no verdict" if np.isnan(others.low) else verdict
+        excess = change("off_diagonal", "transfer_relative_to_control")
+        sentences = [
+            f"Training on one context changed its own held-out loss by {change('diagonal')} on "
+            f"average, and the others' by {change('off_diagonal')}: {verdict}.",
+            f"Earlier contexts changed by {change('backward')} and later ones by "
+            f"{change('forward')}. Against the all-context control, others changed by {excess}.",
+        ]
+    if measured.get("merged"):
+        sentences.append("Neighbouring contexts were merged to get a matrix.")
+    if gaps:
+        sentences.append(f"Too few transitions, or no loss, to measure: {', '.join(gaps)}.")
+    if count := measured.get("values_left_out"):
+        sentences.append(f"{count} later contexts lie beyond Interference.max_contexts.")
+    return sentences
+
+
 def summarize(experiment: ExperimentResult) -> str:
     """The text that `experiment` ends with."""
     parts = [describe_run(experiment.parent, "The parent")]
@@ -105,4 +153,6 @@ def summarize(experiment: ExperimentResult) -> str:
             stage_table(stage).to_string(index=False),
             "\n".join(describe_stage(stage)),
         ]
+    if measured := experiment.parent.interference:
+        parts.append("\n".join(describe_interference(measured)))
     return "\n\n".join(parts)

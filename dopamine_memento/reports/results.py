@@ -1,39 +1,46 @@
 """Runs and experiments, as read from their directories."""
 
 import functools
+import re
 from pathlib import Path
 
 import pandas as pd
 
 from dopamine_memento import storage
-from dopamine_memento.interfaces import State
+from dopamine_memento.envs import snapshots
+from dopamine_memento.interfaces import Snapshot, State
 from dopamine_memento.reports import statistics
 from dopamine_memento.training.run_directory import (
-    EXPERIMENT_FILE,
+    ExperimentLayout,
     RunDirectory,
     final_score,
     read_rows,
 )
 
 # Present in every table of metrics, even one without rows.
-_COLUMNS = ["iteration", "agent_steps", "frames", "train_average_return", "train_max_return"]
+_COLUMNS = ["iteration", "agent_steps", "frames"]
+_COLUMNS += ["train_average_return", "train_max_return", "eval_average_return"]
 
 
 class Run:
     def __init__(self, path: str | Path) -> None:
         self.directory = RunDirectory(path)
         self.manifest = self.directory.read_manifest()
+        self.name = self.directory.path.resolve().name
         self.game: str = self.manifest["game"]
         self.memento: State | None = self.manifest["memento"]
         self.frames_before: int = self.memento["frames_before"] if self.memento else 0
         rows = read_rows(self.directory.metrics)
-        self.score = final_score(rows)
+        try:
+            self.score = final_score(rows)
+            table = pd.DataFrame(rows)
+            table[_COLUMNS] = table.reindex(columns=_COLUMNS).astype(float)
+        except (KeyError, TypeError, ValueError) as error:
+            raise storage.DamagedFileError(self.directory.metrics, repr(error)) from None
+        self.metrics = table
         self.finished = len(rows) >= self.manifest["num_iterations"] or (
             bool(rows) and "ended_by" in rows[-1]
         )
-        table = pd.DataFrame(rows)
-        table[_COLUMNS] = table.reindex(columns=_COLUMNS).astype(float)
-        self.metrics = table
 
     @property
     def frames(self) -> int:
@@ -41,26 +48,30 @@ class Run:
         return self.frames_before + int(self.metrics["frames"].to_numpy().max(initial=0))
 
     @functools.cached_property
+    def settings(self) -> dict[str, str]:
+        """The text of each binding. Gin is not asked, as that would import the user's modules."""
+        text = (
+            self.directory.config.read_text("utf-8-sig") if self.directory.config.exists() else ""
+        )
+        pattern = r"^([\w./]+) = (.*(?:\n +.*)*)"
+        return {
+            key: " ".join(value.removeprefix("\\").split())
+            for key, value in re.findall(pattern, text, re.MULTILINE)
+        }
+
+    @functools.cached_property
+    def interference(self) -> State | None:
+        path = self.directory.interference
+        return storage.read_json(path) if path.exists() else None
+
+    def launch_states(self) -> list[Snapshot]:
+        """A Memento run's start states; for any other run, its highest recent plateau."""
+        paths = self.directory.start_state_paths() or [self.directory.best_plateau]
+        return [snapshots.load(path) for path in paths if path.exists()]
+
+    @functools.cached_property
     def trend(self) -> statistics.Trend:
         return statistics.trend(self.metrics["train_average_return"].to_numpy())
-
-
-class ExperimentLayout:
-    """Where an experiment keeps its runs. Stage 0 is the parent."""
-
-    def __init__(self, path: str | Path) -> None:
-        self.path = Path(path).expanduser()
-        self.record = self.path / EXPERIMENT_FILE
-        self.config = self.path / "experiment.gin"
-        self.curves = self.path / "curves.png"
-        self.superseded = self.path / "superseded"
-
-    def stage(self, number: int) -> RunDirectory:
-        return RunDirectory(self.path / (f"memento_{number}" if number else "parent"))
-
-    def continued(self, number: int) -> RunDirectory:
-        """The control for a Memento stage: the stage before it, trained on."""
-        return RunDirectory(self.path / f"continued_{number}")
 
 
 class Stage:

@@ -9,6 +9,7 @@ import numpy as np
 from scipy import stats
 
 CONFIDENCE = 0.95
+_BOOTSTRAP_DRAWS = 2000
 # A curve is flat if its last third cannot be rising by more than this share of its scale.
 _FLAT_SHARE = 0.1
 _MIN_POINTS_IN_TAIL = 4
@@ -23,6 +24,8 @@ class Estimate(NamedTuple):
 
     def show(self, signed: bool = False, unit: str = "") -> str:
         value, low, high = (format_number(x, signed) + unit for x in self)
+        if math.isnan(self.value):
+            return "n/a"
         return value if math.isnan(self.low) else f"{value} [{low}, {high}]"
 
 
@@ -62,6 +65,25 @@ def improvement(score: np.ndarray | float, baseline: np.ndarray | float) -> np.n
     gain = np.asarray(score, float) - baseline
     with np.errstate(divide="ignore", invalid="ignore"):
         return np.where(gain == 0, 0.0, 100 * gain / np.abs(baseline))
+
+
+def interquartile_mean(values: np.ndarray, axis: int = -1) -> np.ndarray:
+    with np.errstate(invalid="ignore"):
+        return stats.trim_mean(values, 0.25, axis=axis)
+
+
+def resample_seeds(count: int, rng: np.random.Generator) -> np.ndarray:
+    """[1 + draws, count]: the seeds of one game as they are, then the bootstrap's draws of them."""
+    return np.vstack([np.arange(count), rng.integers(count, size=(_BOOTSTRAP_DRAWS, count))])
+
+
+def bootstrap_estimate(statistic: np.ndarray, has_interval: bool) -> Estimate:
+    """From a statistic of each row of `resample_seeds`. Infinite values keep their rank."""
+    tails = [(1 - CONFIDENCE) / 2, (1 + CONFIDENCE) / 2]
+    low, high = (
+        np.quantile(statistic[1:], tails, method="nearest") if has_interval else (np.nan,) * 2
+    )
+    return Estimate(float(statistic[0]), float(low), float(high))
 
 
 class Trend(enum.Enum):

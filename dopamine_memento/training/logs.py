@@ -60,7 +60,7 @@ class Logs:
         self._directory = directory
         kept = {
             path: [row for row in read_rows(path) if row["iteration"] < iterations_done]
-            for path in (directory.metrics, directory.episodes)
+            for path in (directory.metrics, directory.episodes, directory.sampling)
         }
         if [row["iteration"] for row in kept[directory.metrics]] != list(range(iterations_done)):
             reason = f"the checkpoint expects a row for each of {iterations_done} iterations"
@@ -71,8 +71,13 @@ class Logs:
             str(directory.tensorboard.absolute()), purge_step=iterations_done or None
         )
 
-    def write(self, metrics: State, episodes: Sequence[State]) -> None:
+    def write(self, metrics: State, episodes: Sequence[State], sampling: State | None) -> None:
         _append(self._directory.episodes, episodes)
+        if sampling:
+            _append(
+                self._directory.sampling,
+                [{k: metrics[k] for k in ("iteration", "frames")} | sampling],
+            )
         _append(self._directory.metrics, [metrics])
         for key, value in metrics.items():
             phase, _, name = key.partition("_")

@@ -1,4 +1,4 @@
-"""The files of a run, and reading them back. Nothing here imports JAX."""
+"""The files of a run or an experiment, and reading them back. Nothing here imports JAX."""
 
 import contextlib
 import json
@@ -12,8 +12,6 @@ import filelock
 from dopamine_memento import storage
 from dopamine_memento.interfaces import State
 from dopamine_memento.messages import UserError
-
-EXPERIMENT_FILE = "experiment.json"
 
 
 def read_rows(path: Path) -> list[State]:
@@ -78,6 +76,8 @@ class RunDirectory:
         self.config = self.path / "operative_config.gin"
         self.metrics = self.path / "metrics.jsonl"
         self.episodes = self.path / "episodes.jsonl"
+        self.sampling = self.path / "sampling.jsonl"
+        self.interference = self.path / "interference.json"
         self.tensorboard = self.path / "tensorboard"
         self.checkpoints = self.path / "checkpoints"
         self.best_plateau = self.path / "best_plateau.npz"
@@ -89,7 +89,7 @@ class RunDirectory:
 
     def check_unclaimed(self) -> None:
         own = [path for path in vars(self).values() if path != self.path]
-        check_unclaimed(self.path, [*own, self.path / EXPERIMENT_FILE])
+        check_unclaimed(self.path, [*own, ExperimentLayout(self.path).record])
 
     def read_manifest(self) -> State:
         if not self.exists:
@@ -107,3 +107,21 @@ class RunDirectory:
 
     def start_state_path(self, number: int) -> Path:
         return self.inherited / f"start_state_{number:03d}.npz"
+
+
+class ExperimentLayout:
+    """Where an experiment keeps its runs. Stage 0 is the parent."""
+
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path).expanduser()
+        self.record = self.path / "experiment.json"
+        self.config = self.path / "experiment.gin"
+        self.curves = self.path / "curves.png"
+        self.superseded = self.path / "superseded"
+
+    def stage(self, number: int) -> RunDirectory:
+        return RunDirectory(self.path / (f"memento_{number}" if number else "parent"))
+
+    def continued(self, number: int) -> RunDirectory:
+        """The control for a Memento stage: the stage before it, trained on."""
+        return RunDirectory(self.path / f"continued_{number}")

@@ -125,6 +125,8 @@ class Runner:
         episodes = progress.episodes + evaluated
         steps, seconds = progress.steps, progress.seconds
         self._progress = Progress(progress.iterations + 1, steps, seconds, steps, seconds)
+        summary = agent.pop_summary()
+        sampling = summary.pop("sampling", None)
         metrics = {
             "iteration": progress.iterations,
             "agent_steps": steps,
@@ -138,12 +140,12 @@ class Runner:
                 seconds - progress.first_second,
             ),
             "train_loss": None,
-            **{f"train_{name}": value for name, value in agent.pop_summary().items()},
+            **{f"train_{name}": value for name, value in summary.items()},
             **eval_metrics,
         }
         if (ended_by := self._ended_by()) not in (None, "num_iterations"):
             metrics["ended_by"] = ended_by
-        log.write(metrics, episodes)
+        log.write(metrics, episodes, sampling)
         for tracker in self._trackers.values():
             tracker.end_iteration()
         self._save()

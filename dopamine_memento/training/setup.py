@@ -25,6 +25,7 @@ from dopamine_memento.interfaces import (
     Tree,
 )
 from dopamine_memento.messages import UserError
+from dopamine_memento.rewards import cts  # noqa: F401 (registers its gin names)
 from dopamine_memento.rewards.transforms import RewardChain, TransformFactory
 
 _LaneCount = Annotated[int, Ge(1), Le(4096)]
@@ -47,6 +48,7 @@ class Stream(enum.IntEnum):
     EVALUATION = 3
     START_STATES = 4
     SCORING = 5
+    INTERFERENCE = 6
 
 
 @gin.configurable("Runner")

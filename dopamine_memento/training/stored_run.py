@@ -1,7 +1,7 @@
 """A run on disk, opened for reading."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from dopamine_memento.envs import snapshots
@@ -11,7 +11,7 @@ from dopamine_memento.training.checkpoints import Checkpoint, Checkpoints
 from dopamine_memento.training.config import Config
 from dopamine_memento.training.run_directory import RunDirectory, read_rows
 from dopamine_memento.training.runner import Progress
-from dopamine_memento.training.setup import Setup
+from dopamine_memento.training.setup import RESUMABLE_BINDINGS, Setup
 
 
 class StoredRun:
@@ -28,6 +28,14 @@ class StoredRun:
 
     def config(self) -> Config:
         return Config().extend([self.directory.config.absolute()])
+
+    def check_same_run(self, wanted: Config, free: Sequence[str] = ()) -> None:
+        """Refuses an operative configuration that differs in more than length or resources."""
+        if differences := wanted.differences(self.config(), [*RESUMABLE_BINDINGS, *free]):
+            raise UserError(
+                f"{self.directory.path} was started with another configuration: "
+                f"{'; '.join(differences)}. Use a new base_dir."
+            )
 
     def metrics(self) -> list[State]:
         return read_rows(self.directory.metrics)

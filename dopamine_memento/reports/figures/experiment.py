@@ -2,13 +2,13 @@
 
 from matplotlib.figure import Figure
 
-from dopamine_memento.reports import style
+from dopamine_memento.reports.figures import style
 from dopamine_memento.reports.results import ExperimentResult, Run
 
 
 def experiment_curves(experiment: ExperimentResult) -> Figure:
     """Each stage goes on from the frame at which the one before it ended."""
-    figure, (axes,) = style.panels(1, 1, 8, 4.5)
+    figure, (axes,) = style.panels(experiment.parent.metrics, 1, 1, 8, 4.5)
 
     def draw(run: Run, after_frames: int, label: str, colour: str, line: str = "-") -> None:
         frames = run.frames_before + run.metrics["frames"]

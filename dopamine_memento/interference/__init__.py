@@ -1,0 +1,1 @@
+"""How training on one part of a game changes the loss on the others."""

@@ -1,0 +1,48 @@
+"""Context functions: each gives every transition a number, and equal numbers form a context."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import gin
+import numpy as np
+
+from dopamine_memento.interfaces import Count, Positive
+
+
+class Situations(NamedTuple):
+    """The first state of each transition, before its reward."""
+
+    score: np.ndarray
+    score_events: np.ndarray
+
+
+ContextFunction = Callable[[Situations], np.ndarray]
+
+
+@gin.configurable(module="contexts")
+def score(situations: Situations) -> np.ndarray:
+    """The paper's contexts."""
+    return situations.score
+
+
+@gin.configurable(module="contexts")
+def score_events(situations: Situations) -> np.ndarray:
+    """The count of non-zero rewards, for games whose score revisits values, such as Pong."""
+    return situations.score_events
+
+
+@gin.configurable(module="contexts", allowlist=["width"])
+def score_bins(situations: Situations, width: Positive = 100) -> np.ndarray:
+    """Each bin is named by its lower edge."""
+    return np.floor(situations.score / width) * width
+
+
+@gin.configurable(module="contexts", allowlist=["count"])
+def score_quantiles(situations: Situations, count: Count = 8) -> np.ndarray:
+    return quantile_floors(situations.score, count)
+
+
+def quantile_floors(values: np.ndarray, count: int) -> np.ndarray:
+    """Replaces each value by the lowest in its quantile. Equal values stay together."""
+    edges = np.unique(np.quantile(values, np.arange(count) / count, method="higher"))
+    return edges[np.searchsorted(edges, values, side="right") - 1]

@@ -1,0 +1,117 @@
+"""Trains on one context at a time, and watches the loss on all of them."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.flatten_util import ravel_pytree
+
+from dopamine_memento import devices
+from dopamine_memento.agents.frozen import FrozenProblem
+from dopamine_memento.agents.optimizers import descend
+from dopamine_memento.interfaces import Tree
+from dopamine_memento.interference.partition import Context
+from dopamine_memento.interference.settings import Interference
+
+_CHUNK = 256
+# Bounds the frames that the host gathers at once, where they are not on the device.
+_MAX_BLOCK_UPDATES = 50
+
+
+def _chunks(positions: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Pieces of one size, so that nothing recompiles, each with a mask that hides its padding."""
+    for start in range(0, len(positions), _CHUNK):
+        piece = positions[start : start + _CHUNK]
+        yield np.resize(piece, _CHUNK), np.arange(_CHUNK) < len(piece)
+
+
+class Row(NamedTuple):
+    """Mean losses of each context during and after training."""
+
+    held_out: np.ndarray  # [trace points, contexts]
+    training: np.ndarray  # [contexts], at the end.
+
+
+class Probe:
+    """Every row starts from the problem's parameters and optimiser state, which never change."""
+
+    def __init__(
+        self,
+        problem: FrozenProblem,
+        contexts: Sequence[Context],
+        settings: Interference,
+        rng: np.random.Generator,
+    ) -> None:
+        self._problem = problem
+        self._settings = settings
+        self._held_out = [rng.permutation(c.held_out)[: settings.num_probes] for c in contexts]
+        self._training = [rng.permutation(c.training)[: settings.num_probes] for c in contexts]
+        points = np.linspace(0, settings.num_updates, settings.trace_points + 1)
+        self.trace_updates: list[int] = np.unique(points.round()).astype(int).tolist()
+        # The targets are computed once, and stay on the device with the frames.
+        pieces = [
+            jax.device_get(problem.examples(ids)._replace(observation=None))
+            for ids, _ in _chunks(problem.ids)
+        ]
+        labels = jax.tree.map(lambda *parts: jnp.asarray(np.concatenate(parts)), *pieces)
+        self._shared = (problem.ring.frames.mirror, labels)
+
+        def losses(params: Tree, shared: Tree, batch: Tree) -> jax.Array:
+            (mirror, labels), (stacks, positions) = shared, batch
+            examples = jax.tree.map(lambda column: column[positions], labels)
+            return problem.losses(params, mirror, examples._replace(observation=stacks))
+
+        def update(state: Tree, shared: Tree, batch: Tree) -> tuple[Tree, None]:
+            def objective(params: Tree) -> tuple[jax.Array, None]:
+                return losses(params, shared, batch).mean(), None
+
+            return descend(problem.optimizer, objective, *state)[:2], None
+
+        def total_loss(params: Tree, shared: Tree, batch: Tree, mask: jax.Array) -> jax.Array:
+            return jnp.sum(losses(params, shared, batch) * mask)
+
+        self._update_block = devices.compile_block(update)
+        self._total_loss = jax.jit(total_loss)
+        self._total_gradient = jax.jit(lambda *args: ravel_pytree(jax.grad(total_loss)(*args))[0])
+        self.before = Row(
+            self._mean_losses(problem.params, self._held_out),
+            self._mean_losses(problem.params, self._training),
+        )
+
+    def train_on(self, positions: np.ndarray, rng: np.random.Generator) -> Row:
+        """Samples uniformly from `positions`."""
+        state = devices.copy((self._problem.params, self._problem.optimizer_state))
+        trace = [self.before.held_out]
+        for updates in np.diff(self.trace_updates):
+            batches = rng.choice(positions, (updates, self._settings.batch_size))
+            for start in range(0, updates, _MAX_BLOCK_UPDATES):
+                block = self._batch(batches[start : start + _MAX_BLOCK_UPDATES])
+                # Waiting keeps gathered frames from piling up in the queue.
+                jax.block_until_ready(state)
+                state, _ = self._update_block(state, self._shared, block)
+            trace.append(self._mean_losses(state[0], self._held_out))
+        return Row(np.array(trace), self._mean_losses(state[0], self._training))
+
+    def gradient_cosines(self) -> np.ndarray:
+        """Between the contexts' mean gradients before any training; NaN for a zero gradient."""
+        gradients = np.array(
+            [self._sum(self._total_gradient, self._problem.params, p) for p in self._training]
+        )
+        with np.errstate(invalid="ignore"):
+            directions = gradients / np.linalg.norm(gradients, axis=1, keepdims=True)
+        return np.clip(directions @ directions.T, -1, 1)
+
+    def _batch(self, positions: np.ndarray) -> Tree:
+        return self._problem.ring.stacks(self._problem.ids[positions]), positions.astype(np.int32)
+
+    def _sum(self, total: Tree, params: Tree, positions: np.ndarray) -> np.ndarray:
+        parts = [
+            total(params, self._shared, self._batch(piece), mask)
+            for piece, mask in _chunks(positions)
+        ]
+        return np.sum(jax.device_get(parts), axis=0, dtype=np.float64)
+
+    def _mean_losses(self, params: Tree, probes: Sequence[np.ndarray]) -> np.ndarray:
+        return np.array([self._sum(self._total_loss, params, p) / len(p) for p in probes])

@@ -1,0 +1,28 @@
+"""The settings of an interference measurement."""
+
+import dataclasses
+from typing import Annotated
+
+import gin
+from annotated_types import Ge, Gt, Le, Lt
+
+from dopamine_memento.interfaces import Count
+from dopamine_memento.interference import contexts
+
+
+@gin.configurable
+@dataclasses.dataclass(frozen=True)
+class Interference:
+    context_fn: contexts.ContextFunction = contexts.score
+    max_contexts: Annotated[int, Ge(2), Le(64)] = 8
+    # Whether neighbouring contexts are joined when there are too many, or too few large ones.
+    merge_contexts: bool = True
+    # A context with fewer training transitions, or fewer held-out ones, is left as a gap.
+    min_transitions: Count = 256
+    min_probes: Count = 64
+    held_out_share: Annotated[float, Gt(0), Lt(1)] = 0.2  # Of episodes.
+    num_probes: Count = 512  # Transitions on which each context's loss is measured, at most.
+    num_updates: Count = 2_000
+    batch_size: Count = 32
+    num_repeats: Count = 3
+    trace_points: Count = 10

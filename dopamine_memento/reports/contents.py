@@ -1,0 +1,257 @@
+"""What the report says: its findings, tables and figures, in order."""
+
+import collections
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from dopamine_memento.reports import figures, findings, statistics
+from dopamine_memento.reports.comparisons import Comparison, normalised_scores
+from dopamine_memento.reports.figures.style import Chart
+from dopamine_memento.reports.results import Run
+from dopamine_memento.reports.statistics import Estimate, Trend, format_number
+from dopamine_memento.reports.study import Study
+
+# Figures with a panel per run show one seed of each game and variant, up to this many.
+_MAX_PANELS = 12
+_MAX_TRACE_FIGURES = 4
+# A study this small is described run by run.
+_MAX_RUNS_IN_WORDS = 3
+
+
+class Table(NamedTuple):
+    name: str
+    title: str
+    caption: str
+    rows: pd.DataFrame
+
+
+class Plot(NamedTuple):
+    name: str
+    title: str
+    caption: str
+    draw: Callable[[], Chart]
+
+
+def _is_one_experiment(study: Study) -> bool:
+    return [experiment.layout.path for experiment in study.experiments] == [study.path]
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+def opening(study: Study, comparisons: Sequence[Comparison]) -> list[str]:
+    """The finding, as paragraphs."""
+    if _is_one_experiment(study):
+        (experiment,) = study.experiments
+        paragraphs = [findings.describe_run(experiment.parent, "The parent")]
+        paragraphs += [" ".join(findings.describe_stage(stage)) for stage in experiment.stages]
+        if not experiment.finished:
+            paragraphs.append("The experiment is unfinished: not every stage has been scored.")
+    elif len(study.runs) <= _MAX_RUNS_IN_WORDS:
+        paragraphs = [
+            " ".join(
+                [findings.describe_run(run, f"The run {run.name}")]
+                + (findings.describe_launch(run) if run.memento else [])
+            )
+            for run in study.runs
+        ]
+        paragraphs += [_describe_comparison(c) for c in comparisons if not c.paired]
+    else:
+        paragraphs = [*_describe_stalls(study), *map(_describe_comparison, comparisons)]
+        if left_out := len(study.runs) - sum(len(v.scored_runs) for v in study.variants):
+            paragraphs.append(
+                f"The comparisons leave out {_count(left_out, 'run')}: unfinished, or without an "
+                "episode in the last tenth. The table of runs names them."
+            )
+    return paragraphs + _describe_interference(study)
+
+
+def _describe_stalls(study: Study) -> Iterator[str]:
+    for variant in (variant for variant in study.variants if not variant.role):
+        trends = collections.Counter(run.trend for run in variant.runs)
+        games = len({run.game for run in variant.runs})
+        yield (
+            f"Of {_count(len(variant.runs), 'run')} of {variant.label} on {_count(games, 'game')}, "
+            f"{trends[Trend.STALLED]} had stalled, {trends[Trend.IMPROVING]} were still improving, "
+            f"{trends[Trend.DECLINING]} were getting worse and {trends[Trend.UNCLEAR]} are unclear."
+        )
+
+
+def _describe_comparison(comparison: Comparison) -> str:
+    table = comparison.by_game()
+    improved = int((table["improvement_percent"] > 0).sum())
+    infinite = int(np.isinf(table["improvement_percent"]).sum())
+    median = comparison.median()
+    return (
+        f"{comparison.title}: median {median.show(signed=True, unit='%')}, better in "
+        f"{improved} of {_count(len(table), 'game')}."
+        + (
+            f" In {infinite} of them the baseline is 0, and the change infinite."
+            if infinite
+            else ""
+        )
+        + (" These seeds give no interval." if np.isnan(median.low) else "")
+    )
+
+
+def _describe_interference(study: Study) -> list[str]:
+    measured = {run: run.interference for run in study.runs if run.interference}
+    if not measured:
+        return ["Interference has not been measured."]
+    if len(measured) <= _MAX_RUNS_IN_WORDS:
+        return [
+            f"Interference in {run.name}{_staleness(run)}. "
+            + " ".join(findings.describe_interference(measurement))
+            for run, measurement in measured.items()
+        ]
+    changes = [findings.transfer(m, "off_diagonal") for m in measured.values()]
+    known = [change.value for change in changes if not np.isnan(change.value)]
+    median = format_number(float(np.median(known)) if known else None, signed=True)
+    return [
+        f"Training on one context raised the others' loss (interference) in "
+        f"{sum(c.low > 0 for c in changes)} of {len(changes)} measured runs, and lowered it "
+        f"(generalisation) in {sum(c.high < 0 for c in changes)}; {len(changes) - len(known)} had "
+        f"too few contexts. The median change, in percent, was {median}."
+    ]
+
+
+def _staleness(run: Run) -> str:
+    steps = (run.interference or {}).get("agent_steps", np.inf)
+    return (
+        f" (measured earlier, at step {steps:,})"
+        if steps < run.metrics["agent_steps"].max()
+        else ""
+    )
+
+
+def _shown(cells: dict[str, Estimate | int], signed: bool = False) -> dict[str, str | int]:
+    return {
+        name: cell.show(signed, "%") if isinstance(cell, Estimate) else cell
+        for name, cell in cells.items()
+    }
+
+
+def summary_tables(study: Study, comparisons: Sequence[Comparison]) -> Iterator[Table]:
+    for stage in study.experiments[0].stages if _is_one_experiment(study) else ():
+        yield Table(
+            f"stage_{stage.number}",
+            f"Stage {stage.number} and its controls",
+            f"Mean return of {len(stage.returns['memento'] or ())} fresh episodes each. The 95% "
+            "intervals cover the choice of episodes, not of seeds.",
+            findings.stage_table(stage),
+        )
+    yield Table(
+        "improvement",
+        "Improvement",
+        "100 (score − baseline) / |baseline| for each game, with its seeds averaged. Comparisons "
+        "with a control use fresh episodes, and the others the last tenth of training. The 95% "
+        "intervals redraw the seeds of each game: they need two seeds, and are narrow with few.",
+        pd.DataFrame(
+            {"Comparison": c.title, "Games": len(c.games)}
+            | _shown({"Median": c.median(), "Interquartile mean": c.interquartile_mean()}, True)
+            | _shown({"Games improved": c.share_improved()})
+            for c in comparisons
+        ),
+    )
+    yield Table(
+        "normalised_scores",
+        "Human-normalised training scores",
+        "0% is random play and 100% a human (Wang et al. 2016); games without those scores are "
+        "left out. Memento's scores include its start score.",
+        pd.DataFrame(
+            {"Variant": variant.label} | _shown(scores)
+            for variant in study.variants
+            if (scores := normalised_scores(variant))
+        ),
+    )
+
+
+def detail_tables(study: Study) -> Iterator[Table]:
+    regions = {"Own": "diagonal", "Earlier": "backward", "Later": "forward"}
+    yield Table(
+        "interference",
+        "Interference by run",
+        "Mean change in held-out loss after training on one context: of its own, of earlier ones "
+        "(backward transfer) and of later ones (forward). The 95% intervals are over repeats.",
+        pd.DataFrame(
+            {"Run": run.name + _staleness(run), "Contexts": len(m["contexts"])}
+            | {"Merged": "yes" if m.get("merged") else "no"}
+            | _shown({name: findings.transfer(m, region) for name, region in regions.items()}, True)
+            for run in study.runs
+            if (m := run.interference)
+        ),
+    )
+    yield Table(
+        "runs",
+        "Runs",
+        "The score is the mean training return over the last tenth of the iterations.",
+        pd.DataFrame(
+            {
+                "Run": run.name,
+                "Variant": study.variant_of[run].label,
+                "Game": run.game,
+                "Seed": run.manifest["seed"],
+                "Iterations": f"{len(run.metrics)} of {run.manifest['num_iterations']}",
+                "Status": "finished" if run.finished else "unfinished",
+                "Score": statistics.format_number(run.score),
+                "Curve": run.trend.name.lower(),
+            }
+            for run in study.runs
+        ),
+    )
+
+
+def plots(study: Study, comparisons: Sequence[Comparison]) -> Iterator[Plot]:
+    def plot(name: str, title: str, caption: str, draw: Callable[..., Chart], *on: object) -> Plot:
+        return Plot(name, title, caption, functools.partial(draw, *on))
+
+    def examples(runs: Sequence[Run], limit: int = _MAX_PANELS) -> tuple[list[Run], str]:
+        chosen = study.examples(runs, limit)
+        return chosen, f" Shown: {len(chosen)} of {len(runs)} runs." * (len(chosen) < len(runs))
+
+    for name, title, metric in (
+        ("mean_score", "Mean score (Figures 1, 9, 10 and 15)", "train_average_return"),
+        ("highest_score", "Highest score (Figures 1, 9 and 10)", "train_max_return"),
+        ("evaluation_score", "Evaluation score", "eval_average_return"),
+    ):
+        caption = "A line per run, broken where no episode ended. Memento's start score counts."
+        yield plot(name, title, caption, figures.learning_curves, study, metric)
+
+    own = [run for run in study.runs if run not in study.forked_from]
+    runs, note = examples([run for run in own if run.memento] or own)
+    caption = "Where Memento began; without Memento, the highest recent plateau." + note
+    yield plot("launch_states", "Launch states (Figure 2)", caption, figures.launch_screens, runs)
+    caption = "The score through the episode that each of those states came from." + note
+    yield plot("plateaus", "Plateau points (Figure 3)", caption, figures.score_trajectories, runs)
+
+    for number, comparison in enumerate(comparisons if len(study.games) > 1 else (), 1):
+        title = f"{comparison.title} (Figures 4, 11, 12 and 14)"
+        caption = "A hatched bar is infinite: its baseline is 0."
+        yield plot(f"improvement_{number}", title, caption, figures.improvement_bars, comparison)
+    title = "Improvement against frames (Figures 5 and 13)"
+    caption = "The median over games, against the baseline's final score."
+    yield plot("improvement_curves", title, caption, figures.improvement_curves, comparisons)
+
+    measured = [run for run in study.runs if run.interference]
+    runs, note = examples(measured, _MAX_TRACE_FIGURES)
+    for number, run in enumerate(runs, 1):
+        caption = "Each context's held-out loss while one of them is trained on." + note
+        title = f"Loss traces of {run.name} (Figure 6)"
+        yield plot(f"traces_{number}", title, caption, figures.interference_traces, run)
+    runs, note = examples(measured)
+    for key, title, caption in (
+        ("relative_change", "Interference matrix (Figure 7)", "On held-out episodes."),
+        ("relative_to_control", "The matrix less its control", "The control trains on all."),
+        ("gradient_cosines", "Cosines between the contexts' gradients", "Before any training."),
+    ):
+        caption += f" Red is interference, blue is generalisation, and grey is a gap.{note}"
+        yield plot(key, title, caption, figures.interference_matrices, runs, key)
+
+    runs, note = examples(own)
+    caption = "Each score's share of the sampled transitions (solid) and of replay (dotted)." + note
+    yield plot("sampling", "Sampling dynamics (Figure 8)", caption, figures.sampling_shares, runs)

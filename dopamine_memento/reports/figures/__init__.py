@@ -1,0 +1,23 @@
+"""The paper's figures. Each function returns a Matplotlib figure, whose `numbers` it shows."""
+
+from dopamine_memento.reports.figures.curves import learning_curves
+from dopamine_memento.reports.figures.experiment import experiment_curves
+from dopamine_memento.reports.figures.improvement import improvement_bars, improvement_curves
+from dopamine_memento.reports.figures.interference import (
+    interference_matrices,
+    interference_traces,
+    sampling_shares,
+)
+from dopamine_memento.reports.figures.plateaus import launch_screens, score_trajectories
+
+__all__ = [
+    "experiment_curves",
+    "improvement_bars",
+    "improvement_curves",
+    "interference_matrices",
+    "interference_traces",
+    "launch_screens",
+    "learning_curves",
+    "sampling_shares",
+    "score_trajectories",
+]

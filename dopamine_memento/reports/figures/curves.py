@@ -1,0 +1,73 @@
+"""Learning curves for each game and seed: the paper's Figures 1, 9, 10 and 15."""
+
+import numpy as np
+import pandas as pd
+from matplotlib.lines import Line2D
+
+from dopamine_memento.reports.figures import style
+from dopamine_memento.reports.results import Run
+from dopamine_memento.reports.study import Study
+
+_TITLES = {
+    "train_average_return": "Mean training return",
+    "train_max_return": "Highest training return",
+    "eval_average_return": "Mean evaluation return",
+}
+_MAX_POINTS_WITH_MARKERS = 30
+
+
+def _curve(study: Study, run: Run, metric: str) -> pd.DataFrame:
+    curve = pd.DataFrame(
+        {
+            "game": run.game,
+            "variant": study.variant_of[run].label,
+            "run": run.name,
+            "frames": run.frames_before + run.metrics["frames"],
+            metric: run.metrics[metric],
+        }
+    )
+    parent = study.forked_from.get(run)
+    return curve[curve["frames"] > parent.frames] if parent else curve
+
+
+def _plateau(study: Study, game: str, metric: str) -> float | None:
+    """The baseline's highest score ever, or its mean final one."""
+    runs = [run for variant in study.baselines[:1] for run in variant.runs if run.game == game]
+    if metric == "train_max_return":
+        return pd.Series([run.metrics[metric].max() for run in runs]).max() if runs else None
+    scores = [run.score for run in runs if run.score is not None]
+    return float(np.mean(scores)) if scores and metric == "train_average_return" else None
+
+
+def learning_curves(study: Study, metric: str = "train_average_return") -> style.Chart:
+    """A line per run. A Memento run goes on from its parent's last frame."""
+    curves = {run: _curve(study, run, metric) for run in study.runs}
+    numbers = pd.concat(curves.values())
+    games = study.games if numbers[metric].notna().any() else []
+    size = (8, 4.5) if len(games) == 1 else (3.6, 2.9)
+    chart, grid = style.panels(numbers, len(games), 3 if len(games) <= 9 else 5, *size)
+    colours = {variant: style.colour(number) for number, variant in enumerate(study.variants)}
+    legend = {style.plain(v.label): Line2D([], [], color=colours[v]) for v in study.variants}
+    for axes, game in zip(grid, games, strict=True):
+        for run in (run for run in study.runs if run.game == game):
+            values = curves[run][metric]
+            # Iterations without an episode are gaps, and a point between two has no line.
+            alone = values.notna() & values.shift(1).isna() & values.shift(-1).isna()
+            axes.plot(
+                curves[run]["frames"].to_numpy(),
+                values.to_numpy(),
+                color=colours[study.variant_of[run]],
+                linewidth=1.2,
+                alpha=0.8,
+                marker=".",
+                markevery=(alone | (len(values) <= _MAX_POINTS_WITH_MARKERS)).tolist() or None,
+            )
+        if (plateau := _plateau(study, game, metric)) is not None:
+            kind = "highest score" if metric == "train_max_return" else "final score"
+            label = style.plain(f"{study.baselines[0].label}: {kind}")
+            legend[label] = axes.axhline(plateau, color="black", linestyle=":", linewidth=1)
+        axes.set(title=style.plain(game), xlabel="Frames")
+        style.frames_axis(axes)
+    chart.supylabel(_TITLES[metric], fontsize="medium")
+    style.legend_below(chart, legend)
+    return chart

@@ -1,0 +1,127 @@
+"""Interference and sampling dynamics: the paper's Figures 6, 7 and 8."""
+
+from collections.abc import Sequence
+
+import matplotlib
+import numpy as np
+import pandas as pd
+from matplotlib.artist import Artist
+from matplotlib.lines import Line2D
+
+from dopamine_memento.reports.figures import style
+from dopamine_memento.reports.results import Run
+from dopamine_memento.training.run_directory import read_rows
+
+_MAX_ANNOTATED_CONTEXTS = 10
+_SAMPLING_CONTEXTS = 6
+
+
+def _ordered_colours(count: int) -> np.ndarray:
+    return matplotlib.colormaps["viridis"](np.linspace(0, 0.9, count))
+
+
+def interference_matrices(runs: Sequence[Run], key: str = "relative_change") -> style.Chart:
+    """Red is interference, blue generalisation, grey a gap. `key` names a matrix of the file."""
+    measured = {run: m for run in runs if (m := run.interference) and m["contexts"] and key in m}
+    numbers = pd.DataFrame(
+        {"run": run.name, "trained": trained, "measured": other, key: value}
+        for run, m in measured.items()
+        for trained, row in zip(m["contexts"], m[key], strict=True)
+        for other, value in zip(m["contexts"], row, strict=True)
+    )
+    chart, grid = style.panels(numbers, len(measured), 2, 5.8, 5)
+    is_cosine = key == "gradient_cosines"
+    # Opposed gradients interfere, so there the negative end is the red one.
+    colours = matplotlib.colormaps["RdBu" if is_cosine else "RdBu_r"].with_extremes(bad="0.75")
+    for axes, (run, m) in zip(grid, measured.items(), strict=True):
+        matrix, labels = np.array(m[key], float) * (1 if is_cosine else 100), m["contexts"]
+        limit = 1 if is_cosine else np.abs(matrix[np.isfinite(matrix)]).max(initial=1)
+        image = axes.imshow(matrix, colours, vmin=-limit, vmax=limit)
+        chart.colorbar(image, label="Cosine" if is_cosine else "Change in loss (%)", shrink=0.8)
+        for (row, column), value in np.ndenumerate(matrix):
+            if len(labels) <= _MAX_ANNOTATED_CONTEXTS:
+                text = "n/a" if np.isnan(value) else f"{value:+z.{2 if is_cosine else 0}f}"
+                ink = "white" if abs(value) > 0.6 * limit else "black"
+                axes.text(column, row, text, ha="center", va="center", fontsize=8, color=ink)
+        axes.set_xticks(range(len(labels)), labels, rotation=45, ha="right")
+        axes.set_yticks(range(len(labels)), labels)
+        name = style.plain(m.get("context_function", "context"))
+        axes.set(xlabel=f"Measured on ({name})", ylabel=f"Trained on ({name})")
+        axes.set_title(style.run_title(run, 50), fontsize="medium")
+    return chart
+
+
+def interference_traces(run: Run) -> style.Chart:
+    """A panel per context trained on, with each context's held-out loss as training goes on."""
+    m = run.interference or {}
+    labels, updates = m.get("contexts", []), m.get("trace_updates", [])
+    traces = 100 * np.array(m.get("traces", []), float)
+    rows = [row for row, trace in enumerate(traces) if np.isfinite(trace).any()]
+    numbers = pd.DataFrame(
+        {"trained": labels[row], "measured": labels[column], "updates": updates[at], "percent": x}
+        for (row, column, at), x in np.ndenumerate(traces)
+    )
+    chart, grid = style.panels(numbers, len(rows), 3 if len(rows) <= 6 else 4, 3.4, 2.8)
+    colours = _ordered_colours(len(labels))
+    for axes, row in zip(grid, rows, strict=True):
+        for column in rows:
+            line = "--" if column == row else "-"
+            axes.plot(updates, traces[row, column], line, color=colours[column])
+        axes.axhline(0, color="black", linewidth=0.8)
+        axes.set(title=f"Trained on {labels[row]} (dashed)", xlabel="Updates")
+        axes.sharey(grid[0])
+    grid[0].autoscale(axis="y")
+    chart.suptitle(style.plain(f"{run.game}: {run.name}"))
+    chart.supylabel("Change in loss (%)", fontsize="medium")
+    style.legend_below(chart, {labels[row]: Line2D([], [], color=colours[row]) for row in rows})
+    return chart
+
+
+def _shares(run: Run) -> pd.DataFrame:
+    """Shares by iteration. Neighbouring scores are joined into contexts of about equal size."""
+    counts = pd.DataFrame(
+        [
+            (row["frames"], kind, score, count)
+            for row in read_rows(run.directory.sampling)
+            for kind in ("sampled", "stored")
+            for score, count in row[kind]
+        ],
+        columns=["frames", "kind", "score", "count"],
+    )
+    if counts.empty:
+        return counts
+    totals = counts.groupby("score")["count"].sum()
+    groups = pd.Series(np.arange(len(totals)), totals.index)
+    if len(totals) > _SAMPLING_CONTEXTS:
+        remaining, size, group = totals.sum(), 0, 0
+        for score, count in totals.items():
+            groups[score], size = group, size + count
+            if size >= remaining / (_SAMPLING_CONTEXTS - group):
+                remaining, size, group = remaining - size, 0, group + 1
+    ends = totals.index.to_series().groupby(groups).agg(["min", "max"]).to_numpy()
+    labels = [f"{low:.10g}" + (f" to {high:.10g}" if high > low else "") for low, high in ends]
+    counts["context"] = counts["score"].map(groups)
+    table = counts.pivot_table("count", ["kind", "frames"], "context", "sum", fill_value=0)
+    return table.div(table.sum(axis=1), axis=0).set_axis(labels, axis=1).reset_index()
+
+
+def sampling_shares(runs: Sequence[Run]) -> style.Chart:
+    """Each score's share of the sampled transitions (solid) and of the replay (dotted)."""
+    shares = {run: table for run in runs if not (table := _shares(run)).empty}
+    tidy = [
+        table.melt(["kind", "frames"], var_name="score", value_name="share").assign(run=run.name)
+        for run, table in shares.items()
+    ]
+    chart, grid = style.panels(pd.concat([pd.DataFrame(), *tidy]), len(shares), 2, 5.8, 3.2)
+    for axes, (run, table) in zip(grid, shares.items(), strict=True):
+        labels, legend = table.columns[2:], dict[str, Artist]()
+        for label, colour in zip(labels, _ordered_colours(len(labels)), strict=True):
+            for kind, line in (("stored", ":"), ("sampled", ".-")):
+                part = table[table["kind"] == kind]
+                (legend[label],) = axes.plot(part["frames"], part[label], line, color=colour, ms=3)
+        place = {"loc": "upper left", "bbox_to_anchor": (1, 1)}
+        axes.legend(legend.values(), legend, title="Score", frameon=False, **place)
+        axes.set_title(style.run_title(run, 50), fontsize="medium")
+        axes.set(xlabel="Frames", ylabel="Share", ylim=(-0.02, 1.02))
+        style.frames_axis(axes)
+    return chart

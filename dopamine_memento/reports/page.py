@@ -1,0 +1,87 @@
+"""`report`: one page that opens offline, with each figure also as PNG, PDF and CSV."""
+
+import base64
+import re
+from pathlib import Path
+
+import jinja2
+import pandas as pd
+
+from dopamine_memento import storage
+from dopamine_memento.interfaces import State
+from dopamine_memento.reports import contents
+from dopamine_memento.reports.comparisons import compare
+from dopamine_memento.reports.figures.style import NothingToDrawError
+from dopamine_memento.reports.study import Study
+from dopamine_memento.training.run_directory import check_unclaimed
+
+PAGE = "report.html"
+_FILES = "report_files"
+_SIGNATURE = '<meta name="generator" content="dopamine_memento">'
+_DPI = 110
+
+
+def write_report(base_dir: str | Path, baseline: str | Path | None = None) -> Path:
+    """Reports on the run, experiment or folder of them in `base_dir`, and returns the page.
+
+    `baseline` is a run of the variant that the others are compared with. By default that is the
+    parent of the Memento runs, or else the variant from which the others depart least.
+    """
+    study = Study(base_dir, baseline)
+    page, folder = study.path / PAGE, study.path / _FILES
+    _clear_earlier_report(page, folder)
+    comparisons = compare(study)
+    templates = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True, trim_blocks=True
+    )
+    html = templates.get_template("page.html").render(
+        name=study.name,
+        folder=_FILES,
+        opening=contents.opening(study, comparisons),
+        summary_tables=_save_tables(list(contents.summary_tables(study, comparisons)), folder),
+        plots=[s for plot in contents.plots(study, comparisons) if (s := _save_plot(plot, folder))],
+        detail_tables=_save_tables(list(contents.detail_tables(study)), folder),
+    )
+    storage.write_text(page, html)
+    return page
+
+
+def _clear_earlier_report(page: Path, folder: Path) -> None:
+    """Removes the files of our last report, so that no stale figure stands beside the new ones."""
+    earlier = page.read_text("utf-8", errors="replace") if page.is_file() else ""
+    if _SIGNATURE not in earlier:
+        check_unclaimed(page.parent, [page])
+    for name in re.findall(rf'href="{_FILES}/(\w+\.\w+)"', earlier):
+        (folder / name).unlink(missing_ok=True)
+    folder.mkdir(exist_ok=True)
+
+
+def _save_csv(table: pd.DataFrame, path: Path) -> None:
+    # A spreadsheet would run a name such as "=1+1" as a formula.
+    names = table.columns.intersection(["run", "Run", "game", "Game"])
+    guarded = {name: table[name].str.replace(r"^(?=[=+\-@])", "'", regex=True) for name in names}
+    table.assign(**guarded).to_csv(path, index=False)
+
+
+def _save_tables(tables: list[contents.Table], folder: Path) -> list[contents.Table]:
+    filled = [table for table in tables if not table.rows.empty]
+    for table in filled:
+        _save_csv(table.rows, folder / f"{table.name}.csv")
+    return filled
+
+
+def _save_plot(plot: contents.Plot, folder: Path) -> State | None:
+    try:
+        chart = plot.draw()
+    except NothingToDrawError:
+        return None
+    # Laying out is most of the work, and once is enough for both formats.
+    if engine := chart.get_layout_engine():
+        engine.execute(chart)
+    chart.set_layout_engine(None)
+    stem = folder / plot.name
+    chart.savefig(stem.with_suffix(".png"), dpi=_DPI)
+    chart.savefig(stem.with_suffix(".pdf"), metadata={"CreationDate": None})
+    _save_csv(chart.numbers, stem.with_suffix(".csv"))
+    image = base64.b64encode(stem.with_suffix(".png").read_bytes()).decode()
+    return plot._asdict() | {"image": image}

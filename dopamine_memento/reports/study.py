@@ -1,0 +1,154 @@
+"""All the runs below a directory, grouped into variants."""
+
+import collections
+import dataclasses
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from dopamine_memento.messages import UserError
+from dopamine_memento.reports.results import ExperimentResult, Run
+from dopamine_memento.training.run_directory import ExperimentLayout, RunDirectory
+
+# Runs that differ only in these parameters are the same variant.
+_NOT_OF_THE_VARIANT = {
+    "game_name",
+    "environment_name",
+    "seed",
+    "parent_dir",
+    "num_workers",
+    "frames_on_device",
+    "debug_mode",
+}
+_AGENT_NAMES = {"jax_dqn": "DQN", "jax_rainbow": "Rainbow"}
+_MAX_SETTINGS_IN_LABEL = 3
+
+
+@dataclasses.dataclass(eq=False)
+class Variant:
+    """The runs, over games and seeds, of one configuration in one role."""
+
+    agent: str
+    role: str  # Empty for an agent that simply trains from the game's start.
+    settings: dict[str, str]
+    runs: list[Run]
+    label: str = ""
+
+    @property
+    def scored_runs(self) -> list[Run]:
+        """An unfinished run's last tenth does not compare with a finished one's."""
+        return [run for run in self.runs if run.finished and run.score is not None]
+
+    def distance(self, other: "Variant") -> int:
+        return len(self.settings.items() ^ other.settings.items())
+
+
+class Study:
+    """`baseline` is a run of the variant with which variants of another kind are compared."""
+
+    def __init__(self, base_dir: str | Path, baseline: str | Path | None = None) -> None:
+        self.path = Path(base_dir).expanduser()
+        if not self.path.is_dir():
+            raise UserError(f"{self.path} is not a directory.")
+        self.name = self.path.resolve().name
+        self.experiments: list[ExperimentResult] = []
+        self.runs: list[Run] = []
+        # A continued parent, by the run that it was forked from.
+        self.forked_from: dict[Run, Run] = {}
+        for path in _discover(self.path):
+            if ExperimentLayout(path).record.exists():
+                self._add_experiment(path)
+            else:
+                self._add_run(path)
+        if not self.runs:
+            raise UserError(f"There is no run in or below {self.path}.")
+        self.variants = self._group()
+        self.variant_of = {run: variant for variant in self.variants for run in variant.runs}
+        self.games = sorted({run.game for run in self.runs})
+        self.baselines = self._choose_baselines(baseline)
+
+    def examples(self, runs: Sequence[Run], limit: int) -> list[Run]:
+        """The first run of each game and variant, for figures that give each run a panel."""
+        first: dict[tuple[str, int], Run] = {}
+        for run in runs:
+            first.setdefault((run.game, self.variants.index(self.variant_of[run])), run)
+        return [first[key] for key in sorted(first, key=lambda key: key[::-1])][:limit]
+
+    def _add_run(self, path: Path) -> Run:
+        run = Run(path)
+        if path != self.path:
+            run.name = path.relative_to(self.path).as_posix()
+        self.runs.append(run)
+        return run
+
+    def _add_experiment(self, path: Path) -> None:
+        layout = ExperimentLayout(path)
+        number = 0
+        while layout.stage(number).exists:
+            stage = self._add_run(layout.stage(number).path)
+            number += 1
+            if layout.continued(number).exists:
+                self.forked_from[self._add_run(layout.continued(number).path)] = stage
+        if number:
+            self.experiments.append(ExperimentResult(path))
+
+    def _group(self) -> list[Variant]:
+        variants: dict[object, Variant] = {}
+        for run in self.runs:
+            stage = run.memento["stage"] if run.memento else 0
+            role = "" if not stage else "Memento" if stage == 1 else f"Memento {stage}"
+            role = f"{role} continued".strip() if run in self.forked_from else role
+            settings = {
+                key: value
+                for key, value in run.settings.items()
+                if key.rpartition(".")[2] not in _NOT_OF_THE_VARIANT
+            }
+            agent = _AGENT_NAMES.get(run.manifest["agent"], run.manifest["agent"].upper())
+            key = (agent, role, *sorted(settings.items()))
+            variants.setdefault(key, Variant(agent, role, settings, [])).runs.append(run)
+        ordered = sorted(variants.values(), key=lambda v: (bool(v.role), v.agent, v.role))
+        _label(ordered)
+        return ordered
+
+    def _choose_baselines(self, chosen: str | Path | None) -> list[Variant]:
+        plain = [variant for variant in self.variants if not variant.role]
+        if chosen is not None:
+            wanted = Path(chosen).expanduser().resolve()
+            named = [v for v in plain if wanted in [r.directory.path.resolve() for r in v.runs]]
+            if not named:
+                raise UserError(f"The baseline {chosen} is not a parent run below {self.path}.")
+            return named
+        parent_ids = {run.memento["parent_id"] for run in self.runs if run.memento}
+        parents = [v for v in plain if any(run.manifest["id"] in parent_ids for run in v.runs)]
+        # Failing those, the variant from which the others depart least; of equals, the shortest.
+        central = sorted(
+            plain, key=lambda v: (sum(map(v.distance, plain)), v.runs[0].manifest["num_iterations"])
+        )
+        return parents or central[:1]
+
+
+def _discover(root: Path) -> Iterator[Path]:
+    for folder, subfolders, _ in os.walk(root):
+        path = Path(folder)
+        subfolders[:] = sorted(name for name in subfolders if not name.startswith("."))
+        if ExperimentLayout(path).record.exists() or RunDirectory(path).exists:
+            subfolders.clear()
+            yield path
+
+
+def _label(variants: Sequence[Variant]) -> None:
+    """Names each variant by its agent and role, and by the settings that its peers vary."""
+    taken: collections.Counter[str] = collections.Counter()
+    for variant in variants:
+        peers = [v for v in variants if (v.agent, v.role) == (variant.agent, variant.role)]
+        varied = [
+            f"{key.rpartition('.')[2]}={value}"
+            for key, value in variant.settings.items()
+            if any(peer.settings.get(key) != value for peer in peers)
+        ]
+        if len(varied) > _MAX_SETTINGS_IN_LABEL:
+            varied[_MAX_SETTINGS_IN_LABEL:] = ["…"]
+        label = f"{variant.agent} {variant.role}".strip()
+        label += f" ({', '.join(varied)})" if varied else ""
+        taken[label] += 1
+        variant.label = label + (f" #{taken[label]}" if taken[label] > 1 else "")

@@ -1,0 +1,190 @@
+import json
+
+import gin
+import gymnasium
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from dopamine_memento import UserError, measure_interference, train
+from dopamine_memento.agents.value_agent import Cadence
+from dopamine_memento.interference import contexts
+from dopamine_memento.interference.matrix import Probe
+from dopamine_memento.interference.measure import _partition, _StoredSources
+from dopamine_memento.interference.partition import episode_numbers, partition
+from dopamine_memento.interference.settings import Interference
+from dopamine_memento.launchers import main
+from dopamine_memento.losses.categorical import CategoricalLoss
+from dopamine_memento.training.run_directory import read_rows
+from dopamine_memento.training.stored_run import StoredRun
+from tests.helpers import command_line, fingerprint, task_bindings
+
+QUICK = ["Interference.num_updates = 200", "Interference.trace_points = 2"]
+
+
+@gin.configurable
+class TwoHalves(gymnasium.Env):
+    """Ten steps that show a random sign and pay it; the second five pay `second` times it.
+
+    The fifth also pays 1000, which learning clips away, so the score tells the halves apart.
+    """
+
+    observation_space = gymnasium.spaces.Box(-1, 1, (2,))
+    action_space = gymnasium.spaces.Discrete(2)
+
+    def __init__(self, second=1):
+        self.second = second
+
+    def show(self):
+        self.sign = self.np_random.choice([-1, 1])
+        return np.array([self.sign, self.time == 4], np.float32)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.time = 0
+        return self.show(), {}
+
+    def step(self, action):
+        reward = 0.5 * self.sign * (1 if self.time < 5 else self.second) + 1000 * (self.time == 4)
+        self.time += 1
+        return self.show(), reward, self.time == 10, False, {}
+
+
+@gin.configurable
+def half(situations):
+    return situations.score > 500
+
+
+def untrained_run(path, second, agent="JaxDQNAgent"):
+    """Random play, with a discount of zero: the targets are the rewards."""
+    overrides = {f"{agent}__gamma": 0, f"{agent}__min_replay_history": 10**6}
+    bindings = task_bindings(
+        "TwoHalves", agent, TwoHalves__second=second, Runner__training_steps=1500, **overrides
+    )
+    train(path, [], bindings)
+    return path
+
+
+@pytest.fixture(scope="module")
+def conflicting(tmp_path_factory):
+    return untrained_run(tmp_path_factory.mktemp("conflicting"), -1)
+
+
+@pytest.mark.parametrize("agent", ["JaxDQNAgent", "JaxRainbowAgent"])
+def test_shared_targets_generalise(agent, tmp_path):
+    run = untrained_run(tmp_path, 1, agent)
+    measured = measure_interference(run, [], [*QUICK, "Interference.context_fn = @half"])
+    assert measured["contexts"] == ["0", "1"] and not measured["merged"]
+    assert (np.array(measured["relative_change"]) < -0.5).all()
+    assert (np.array(measured["relative_change_on_training_data"]) < -0.5).all()
+    assert measured["gradient_cosines"][0][1] > 0.3
+
+
+def test_conflicting_targets_interfere_and_measuring_changes_nothing(conflicting):
+    before = fingerprint(conflicting)
+    measured = measure_interference(conflicting, [], [*QUICK, "Interference.context_fn = @half"])
+    matrix = np.array(measured["relative_change"])
+    assert (np.diag(matrix) < -0.9).all() and (matrix[[0, 1], [1, 0]] > 0.5).all()
+    # Fitting one half perfectly misses the other's reward by 1: a squared error of 1.
+    assert measured["loss_before"][1] * (1 + matrix[0, 1]) == pytest.approx(1, abs=0.03)
+    assert np.mean(measured["transfer"]["forward"]) == pytest.approx(matrix[0, 1])
+    assert np.mean(measured["transfer"]["backward"]) == pytest.approx(matrix[1, 0])
+    np.testing.assert_allclose(measured["relative_to_control"], matrix - measured["control"])
+    np.testing.assert_allclose(np.array(measured["traces"])[..., -1], matrix)
+    assert measured["trace_updates"] == [0, 100, 200] and len(measured["repeats"]) == 3
+    after = fingerprint(conflicting)
+    assert json.loads((conflicting / "interference.json").read_text())["contexts"] == ["0", "1"]
+    assert {**after, "interference.json": None} == {**before, "interference.json": None}
+
+
+def test_a_row_does_not_depend_on_the_order_of_rows(conflicting):
+    run, settings = StoredRun(conflicting), Interference(half, num_updates=30, trace_points=1)
+    with run.restored() as (setup, checkpoint):
+        problem = setup.agent.frozen_problem(_StoredSources(run, setup, checkpoint))
+    split = _partition(problem, settings, np.random.default_rng(0))
+
+    def rows(order):
+        probe = Probe(problem, split.contexts, settings, np.random.default_rng(0))
+        return {
+            row: probe.train_on(split.contexts[row].training, np.random.default_rng(row)).held_out
+            for row in order
+        }
+
+    np.testing.assert_equal(rows([0, 1]), rows([1, 0]))
+    episodes = episode_numbers(problem.ring, problem.ids)
+    assert np.bincount(episodes).max() == np.median(np.bincount(episodes)) == 10
+    held_out = np.concatenate([context.held_out for context in split.contexts])
+    training = np.concatenate([context.training for context in split.contexts])
+    assert not set(episodes[held_out]) & set(episodes[training])
+
+
+def test_small_contexts_are_gaps_or_are_merged(conflicting, capsys):
+    fewer = [*QUICK, "Interference.num_repeats = 1", "Interference.max_contexts = 5"]
+    bindings = [*fewer, "Interference.merge_contexts = False"]
+    main.run(command_line("interference", conflicting, [], bindings))
+    unmerged = json.loads((conflicting / "interference.json").read_text())
+    assert unmerged["contexts"] == ["-2", "-1.5", "-1", "-0.5", "0"]
+    assert (
+        unmerged["relative_change"][0] == [None] * 5 and unmerged["relative_change"][4][0] is None
+    )
+    assert unmerged["relative_change"][4][4] < 0 and unmerged["values_left_out"] > 5
+    assert "Too few transitions, or no loss, to measure: -2, -1.5" in capsys.readouterr().out
+    merged = measure_interference(conflicting, [], fewer)
+    assert merged["merged"] and np.isfinite(np.array(merged["relative_change"], float)).all()
+
+
+def test_a_binding_that_would_change_the_run_is_refused(conflicting):
+    with pytest.raises(UserError, match="another configuration"):
+        measure_interference(conflicting, [], ["ReplayBuffer.max_capacity = 100"])
+    with pytest.raises(UserError, match="no effect"):
+        measure_interference(conflicting, [], ["score_bins.width = 5"])
+
+
+@given(st.integers(0, 50), st.sampled_from([1, 3, 30, 5000]), st.floats(0.3, 6))
+def test_merging_keeps_every_transition_and_gives_ordered_contexts(seed, scale, skew):
+    rng = np.random.default_rng(seed)
+    values, episodes = np.floor(scale * rng.random(6000) ** skew), np.arange(6000) // 60
+    split = partition(values, episodes, Interference(), rng)
+    members = [np.append(context.training, context.held_out) for context in split.contexts]
+    assert sorted(np.concatenate(members)) == list(range(6000)) and len(members) <= 8
+    ends = [end for context in split.contexts for end in (context.low, context.high)]
+    assert ends == sorted(ends) and all(np.array(ends[1:-1:2]) < ends[2::2])
+    if split.merged and len(members) > 2:
+        assert all(context.measurable for context in split.contexts)
+
+
+def test_a_rare_score_gets_episodes_on_both_sides():
+    episodes = np.arange(30_000) // 600
+    split = partition(100.0 * (episodes < 2), episodes, Interference(), np.random.default_rng(0))
+    assert [(c.label, c.measurable) for c in split.contexts] == [("0", True), ("100", True)]
+
+
+def test_context_functions():
+    situations = contexts.Situations(np.array([-1, 0, 0, 7, 12, 30.0]), np.arange(6))
+    assert contexts.score_bins(situations, 10).tolist() == [-10, 0, 0, 0, 10, 30]
+    assert contexts.score_quantiles(situations, 2).tolist() == [-1, -1, -1, 7, 7, 7]
+
+
+def test_the_categorical_measure_is_the_kl():
+    loss, target = CategoricalLoss(3, 0, 1), jnp.array([0, 0.25, 0.75])
+    excess = loss(jnp.zeros(3), target) - loss.floor(target)
+    assert excess == pytest.approx(0.25 * np.log(0.75) + 0.75 * np.log(2.25))
+
+
+def test_the_targets_age():
+    cadence = Cadence(20_000, 4, 8_000, 16)
+    assert [cadence.target_age(updates) for updates in (0, 992, 1008, 1024)] == [0, 992, 0, 16]
+
+
+def test_sampling_dynamics_count_every_sample(tmp_path):
+    bindings = task_bindings("ConflictingCorridor", "JaxRainbowAgent")
+    table = train(tmp_path, [], bindings)
+    rows = read_rows(tmp_path / "sampling.jsonl")
+    sampled = [sum(count for _, count in row["sampled"]) for row in rows]
+    assert np.cumsum(sampled).tolist() == (32 * table["updates"]).tolist()
+    stored = dict(rows[-1]["stored"])
+    assert sum(stored.values()) == table["agent_steps"].iloc[-1]
+    # A transition belongs to the score before its reward: each episode has one at 0.
+    assert 0 <= stored[0] - table["train_episodes"].sum() <= 8

@@ -1,0 +1,163 @@
+import html.parser
+import json
+import math
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from dopamine_memento import UserError, run_experiment, write_report
+from dopamine_memento.reports import figures
+from dopamine_memento.reports.comparisons import Comparison, compare, normalised_scores
+from dopamine_memento.reports.study import Study
+from tests.helpers import SMALL_RAINBOW, TINY_ATARI
+
+
+def fake_run(path, game, returns, seed=0, parent_score=None, planned=None, settings=""):
+    """The logs of a run that never took place, with known answers."""
+    path.mkdir(parents=True)
+    memento = parent_score is not None and {
+        "stage": 1,
+        "weights": "parent",
+        "num_start_states": 0,
+        "start_score": 0,
+        "starts_at_game_start": True,
+        "parent_id": f"{game}{seed}",
+        "frames_before": 1000 * len(returns),
+        "parent_score": parent_score,
+    }
+    manifest = {
+        "format_version": 1,
+        "library": "dopamine_memento",
+        "id": path.name if memento or settings else f"{game}{seed}",
+        "suite": "atari",
+        "game": game,
+        "agent": "jax_rainbow",
+        "seed": seed,
+        "num_iterations": planned or len(returns),
+        "memento": memento or None,
+    }
+    (path / "manifest.json").write_text(json.dumps(manifest))
+    (path / "operative_config.gin").write_text(f"Runner.seed = {seed}\n{settings}\n")
+    rows = [
+        {"iteration": i, "agent_steps": 250 * (i + 1), "frames": 1000 * (i + 1)}
+        | {"train_average_return": value, "train_max_return": value and value + 1}
+        for i, value in enumerate(returns)
+    ]
+    (path / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+
+class Page(html.parser.HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.text, self.tags, self.links = "", set(), []
+        self.feed(path.read_text())
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.add(tag)
+        self.links += [value for name, value in attributes if name in ("src", "href")]
+
+    def handle_data(self, data):
+        self.text += data
+
+
+@pytest.fixture
+def suite(tmp_path):
+    scores = {"Pong": (-20, -10), "Breakout": (10, 8), "Venture": (0, 5), "Pitfall": (0, 0)}
+    for game, (parent, memento) in scores.items():
+        for seed in range(2):
+            fake_run(tmp_path / f"{game}{seed}", game, [None, parent, None, parent], seed)
+            fake_run(tmp_path / f"{game}{seed}m", game, [memento] * 4, seed, parent)
+    fake_run(tmp_path / "<b>x</b>$^{$", "Pong", [999], seed=2, parent_score=-20, planned=4)
+    fake_run(tmp_path / "=empty", "Pong", [], seed=3, planned=4)
+    return tmp_path
+
+
+def test_improvement_over_negative_and_zero_baselines_without_unfinished_runs(suite):
+    (comparison,) = compare(Study(suite))
+    table = comparison.by_game().set_index("game")["improvement_percent"]
+    assert table.to_dict() == {"Breakout": -20, "Pitfall": 0, "Pong": 50, "Venture": math.inf}
+    assert comparison.median() == comparison.interquartile_mean() == (25, 25, 25)
+    assert comparison.share_improved().value == 50
+    (axes,) = figures.improvement_bars(comparison).axes
+    assert [text.get_text() for text in axes.texts] == ["-20.00", "+0.00", "+50.00", "+∞"]
+    assert figures.improvement_curves([comparison]).numbers["median_percent"].tolist() == [25] * 4
+
+
+def test_the_page_is_truthful_self_contained_and_keeps_names_as_text(suite):
+    page = Page(write_report(suite))
+    assert "<b>x</b>$^{$" in page.text and not page.tags & {"b", "script"}
+    assert "median +25.00%" in page.text and "better in 2 of 4 games" in page.text
+    assert "leave out 2 runs" in page.text and "Interference has not been measured" in page.text
+    assert all(link.startswith("data:") or (suite / link).is_file() for link in page.links)
+    curves = pd.read_csv(suite / "report_files/mean_score.csv")
+    assert curves[curves["run"] == "Pong0"]["train_average_return"].isna().tolist() == [1, 0, 1, 0]
+    assert "'=empty" in pd.read_csv(suite / "report_files/runs.csv")["Run"].tolist()
+
+
+def test_a_report_replaces_only_its_own_files(tmp_path):
+    fake_run(run := tmp_path / "run", "Pong", [1, 2])
+    write_report(run)
+    (run / "metrics.jsonl").write_text("")
+    (run / "report_files/mine.png").write_text("mine")
+    assert "has not finished an iteration" in Page(write_report(run)).text
+    assert sorted(path.name for path in (run / "report_files").iterdir()) == [
+        "mine.png",
+        "runs.csv",
+    ]
+    (run / "report.html").write_text("someone else's")
+    with pytest.raises(UserError, match=r"already holds report\.html"):
+        write_report(run)
+
+
+def test_variants_are_compared_with_the_baseline(tmp_path):
+    for name, width, length, score in (("z", 1, 2, 10), ("long", 1, 4, 11), ("wide", 2, 2, 15)):
+        settings = f"create_torso.width = {width}\nRunner.num_iterations = {length}"
+        fake_run(tmp_path / name, "Breakout", [score] * length, settings=settings)
+    medians = {c.title.split(" over ")[0]: c.median().value for c in compare(Study(tmp_path))}
+    assert medians == {
+        "Rainbow (width=1, num_iterations=4)": 10,
+        "Rainbow (width=2, num_iterations=2)": 50,
+    }
+    study = Study(tmp_path, baseline=tmp_path / "wide")
+    assert all(c.median().value < 0 and math.isnan(c.median().low) for c in compare(study))
+    human = normalised_scores(study.baselines[0])["Median"].value
+    assert human == pytest.approx(100 * (15 - 1.7) / (30.5 - 1.7))
+
+
+def test_the_bootstrap_interval_covers_the_truth():
+    rng, covered = np.random.default_rng(0), 0
+    for _ in range(100):
+        scores, baselines = ({"Pong": list(rng.normal(mean, 5, 20))} for mean in (120, 100))
+        median = Comparison("", scores, baselines, paired=False).median()
+        covered += median.low < 20 < median.high
+    assert 88 <= covered < 100
+
+
+def test_an_experiment_on_atari_draws_every_figure(tmp_path):
+    bindings = [
+        *TINY_ATARI,
+        "Runner.max_steps_per_episode = 150",
+        "Runner.training_steps = 1300",
+        "ReplayBuffer.max_capacity = 3000",
+        "Experiment.memento_iterations = 1",
+        "Experiment.num_episodes = 2",
+        "Interference.num_updates = 4",
+        "Interference.min_transitions = 20",
+        "Interference.min_probes = 5",
+    ]
+    run_experiment(tmp_path, SMALL_RAINBOW, bindings)
+    page = Page(tmp_path / "report.html")
+    for phrase in ("over the continued parent", "Frozen parent", "its own held-out loss"):
+        assert phrase in page.text
+    names = ["mean_score", "highest_score", "launch_states", "plateaus", "improvement_curves"]
+    names += ["traces_1", "relative_change", "gradient_cosines", "sampling"]
+    for name in names:
+        assert all(f"report_files/{name}.{kind}" in page.links for kind in ("png", "pdf", "csv"))
+    matrix = json.loads((tmp_path / "parent/interference.json").read_text())["relative_change"]
+    drawn = pd.read_csv(tmp_path / "report_files/relative_change.csv")["relative_change"]
+    np.testing.assert_allclose(drawn, np.array(matrix, float).ravel())
+    image = figures.interference_matrices(Study(tmp_path).runs).axes[0].images[0]
+    assert image.norm.vmin == -image.norm.vmax
+    shares = pd.read_csv(tmp_path / "report_files/sampling.csv")
+    np.testing.assert_allclose(shares.groupby(["run", "kind", "frames"])["share"].sum(), 1)
