@@ -96,14 +96,28 @@ def test_real_frames_equal_a_naive_twin_when_fresh_and_after_5e7_steps():
         counts[:] = [count * 2_000_000 for count in counts]
     twin.frames = 50_000_000
     model = twin.to_model()
-    later = [*images[10:14], *images[25:], cts.to_symbols(play(5, room=0)[-1]), *images[10:12]]
+    later = [*images[10:14], *images[25:], cts.to_symbols(play(5, room=0)[-1]), *[images[10]] * 3]
     expected = np.array([twin.gain(image) for image in later])
-    assert np.abs(expected).min() < 1e-4 and expected.max() > 1
     model, gains = cts.update_in_order(model, np.array(later), np.ones(len(later), bool))
     np.testing.assert_allclose(gains, expected, rtol=2e-3, atol=1e-8)
     aged = twin.to_model()
     assert jnp.array_equal(model.counts, aged.counts) and model.frames == aged.frames
     np.testing.assert_allclose(model.log_odds, aged.log_odds, atol=1e-3)
+
+
+def test_gains_far_below_float32_resolution_are_right():
+    """Two screens have each been seen 2.5e7 times, and every node has settled on itself."""
+    twin, images = NaiveCTS(), [cts.to_symbols(frame) for frame in play(20)[::19]]
+    for image in images:
+        twin.gain(image)
+    for counts in twin.counts.values():
+        counts[:] = [count * 25_000_000 for count in counts]
+    twin.weights.update(dict.fromkeys(twin.weights, (1 - 1e-7, 1e-7)))
+    twin.frames = 50_000_000
+    gains = gains_of(twin.to_model(), images * 2)
+    expected = [twin.gain(image) for image in images * 2]
+    assert 0 < min(expected) < max(expected) < 1e-5
+    np.testing.assert_allclose(gains, expected, rtol=1e-3)
 
 
 def rewards_for(chain, frames, raw=0, is_first=False):

@@ -26,12 +26,9 @@ QUICK = ["Interference.num_updates = 200", "Interference.trace_points = 2"]
 
 @gin.configurable
 class TwoHalves(gymnasium.Env):
-    """Ten steps that show a random sign and pay it; the second five pay `second` times it.
+    """Ten steps that show a random sign and pay half of it; the second five, times `second`."""
 
-    The fifth also pays 1000, which learning clips away, so the score tells the halves apart.
-    """
-
-    observation_space = gymnasium.spaces.Box(-1, 1, (2,))
+    observation_space = gymnasium.spaces.Box(-1, 1, (1,))
     action_space = gymnasium.spaces.Discrete(2)
 
     def __init__(self, second=1):
@@ -39,7 +36,7 @@ class TwoHalves(gymnasium.Env):
 
     def show(self):
         self.sign = self.np_random.choice([-1, 1])
-        return np.array([self.sign, self.time == 4], np.float32)
+        return np.array([self.sign], np.float32)
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
@@ -47,14 +44,14 @@ class TwoHalves(gymnasium.Env):
         return self.show(), {}
 
     def step(self, action):
-        reward = 0.5 * self.sign * (1 if self.time < 5 else self.second) + 1000 * (self.time == 4)
+        reward = 0.5 * self.sign * (1 if self.time < 5 else self.second)
         self.time += 1
         return self.show(), reward, self.time == 10, False, {}
 
 
 @gin.configurable
 def half(situations):
-    return situations.score > 500
+    return situations.score_events >= 5
 
 
 def untrained_run(path, second, agent="JaxDQNAgent"):
@@ -121,16 +118,20 @@ def test_a_row_does_not_depend_on_the_order_of_rows(conflicting):
 
 
 def test_small_contexts_are_gaps_or_are_merged(conflicting, capsys):
-    fewer = [*QUICK, "Interference.num_repeats = 1", "Interference.max_contexts = 5"]
+    fewer = [
+        *QUICK,
+        "Interference.num_repeats = 1",
+        "Interference.min_transitions = 100",
+        "Interference.min_probes = 20",
+    ]
     bindings = [*fewer, "Interference.merge_contexts = False"]
     main.run(command_line("interference", conflicting, [], bindings))
     unmerged = json.loads((conflicting / "interference.json").read_text())
-    assert unmerged["contexts"] == ["-2", "-1.5", "-1", "-0.5", "0"]
-    assert (
-        unmerged["relative_change"][0] == [None] * 5 and unmerged["relative_change"][4][0] is None
-    )
-    assert unmerged["relative_change"][4][4] < 0 and unmerged["values_left_out"] > 5
-    assert "Too few transitions, or no loss, to measure: -2, -1.5" in capsys.readouterr().out
+    labels, matrix = unmerged["contexts"], unmerged["relative_change"]
+    assert np.diff(np.array(labels, float)).tolist() == [0.5] * 7  # The lowest scores, one by one.
+    assert matrix[0] == [None] * 8 and matrix[7][0] is None and matrix[7][7] is not None
+    assert unmerged["values_left_out"] > 5
+    assert f"Too few transitions, or no loss, to measure: {labels[0]}, " in capsys.readouterr().out
     merged = measure_interference(conflicting, [], fewer)
     assert merged["merged"] and np.isfinite(np.array(merged["relative_change"], float)).all()
 

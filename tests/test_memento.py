@@ -45,6 +45,7 @@ def test_memento_passes_a_plateau_that_its_controls_do_not(seed, tmp_path):
         Runner__num_iterations=12,
         Runner__training_steps=1000,
         JaxDQNAgent__gamma=0.5,
+        JaxDQNAgent__epsilon_eval=0,
         JaxDQNAgent__epsilon_decay_period=3000,
         Experiment__num_episodes=20,
         Experiment__measure_interference=False,
@@ -54,9 +55,10 @@ def test_memento_passes_a_plateau_that_its_controls_do_not(seed, tmp_path):
     assert stage.memento.memento["start_score"] == 4
     means = {name: np.mean(returns) for name, returns in stage.returns.items()}
     past_the_plateau = {"memento": 8, "relay": 8}
-    assert means == pytest.approx(dict.fromkeys(means, 4) | past_the_plateau, abs=0.25)
+    assert means == dict.fromkeys(means, 4) | past_the_plateau
     assert stage.continued.frames == pytest.approx(stage.memento.frames, abs=16)
-    assert "had stalled" in summarize(result) and "is evidence of interference" in summarize(result)
+    assert "+4.00 [+4.00, +4.00] over the continued parent" in summarize(result)
+    assert "no evidence" not in summarize(result)
 
 
 def test_start_state_choices(parent, tmp_path):
@@ -130,7 +132,11 @@ def test_a_bad_parent_stops_the_run_before_anything_is_written(parent, tmp_path)
         (tmp_path / "empty", [], "holds no run"),
         (tmp_path / "bare", [], "no checkpoint"),
         (parent, ["Runner.create_environment_fn = @Chain"], "played ConflictingCorridor"),
-        (parent, ["create_torso.width = 2"], r"another network shape.*\(32,\) there and \(64,\)"),
+        (
+            parent,
+            ["create_torso.width = 2"],
+            r"another network shape.*\(32, 2\) there and \(64, 2\)",
+        ),
         (parent, ["JaxDQNAgent.stack_size = 2", "Memento.weights = 'random'"], "stack_size"),
     ]:
         with pytest.raises(UserError, match=f"^Memento.parent_dir: .*{cause}"):
@@ -167,11 +173,11 @@ def test_an_experiment_chains_resumes_and_extends(tmp_path):
     assert results(tmp_path / "a/continued_1") == results(tmp_path / "straight")
 
     moved = (tmp_path / "a").rename(tmp_path / "b")
-    before = fingerprint(moved)
+    before = fingerprint(moved) | {"report.html": None}  # Its title is the directory's name.
     run_experiment(moved, [], bindings)
     with pytest.raises(UserError, match=r"Memento\.start_states was 'best'"):
         run_experiment(moved, [], ["Memento.start_states = 'all'"])
-    assert fingerprint(moved) == before
+    assert fingerprint(moved) | {"report.html": None} == before
 
     first, second = run_experiment(moved, [], ["Runner.num_iterations = 3"]).stages
     assert first.memento.memento["parent_iterations"] == 3 and len(first.continued.metrics) == 4

@@ -56,7 +56,9 @@ class ValueLearner:
         """The target network both picks the next action and values it."""
         next_outputs = self._outputs(weights.target, mirror, batch.next_observation)
         best = _choose(next_outputs, self.loss.q_values(next_outputs).argmax(axis=-1))
-        targets = jax.vmap(self.loss.target)(best, batch.reward, batch.discount)
+        targets = jax.vmap(self.loss.target)(
+            best, jnp.asarray(batch.reward), jnp.asarray(batch.discount)
+        )
         return Examples(batch.observation, jnp.asarray(batch.action), targets)
 
     def losses(self, params: Tree, mirror: Tree, examples: Examples) -> tuple[jax.Array, jax.Array]:

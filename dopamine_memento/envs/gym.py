@@ -39,7 +39,7 @@ class GymGame:
         time_limit = None
         # Lanes apply the limit themselves, so that a launch gets a new one.
         if isinstance(env, gymnasium.wrappers.TimeLimit):
-            env, time_limit = env.env, env._max_episode_steps
+            time_limit, env = env._max_episode_steps, env.env
         return cls(functools.partial(copy.deepcopy, env), time_limit)
 
     def open(self, rng: np.random.Generator) -> "GymEmulator":
@@ -64,7 +64,7 @@ def create_gym_environment(
 def _to_frame(space: spaces.Space, observation: Any) -> np.ndarray:
     """Boxes keep their shape; other spaces become flat vectors. Only bytes stay bytes."""
     is_box = isinstance(space, spaces.Box)
-    frame = np.atleast_1d(observation if is_box else spaces.flatten(space, observation))
+    frame = np.array(observation if is_box else spaces.flatten(space, observation), ndmin=1)
     return frame.astype(np.uint8 if is_box and space.dtype == np.uint8 else np.float32)
 
 

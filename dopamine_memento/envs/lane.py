@@ -149,7 +149,7 @@ class Lane:
 
     def _begin_episode(self, power_on: bool) -> None:
         if self._start_states:
-            start = self._start_states[self._rng.integers(len(self._start_states))]
+            start = self._start_states[int(self._rng.integers(len(self._start_states)))]
             self._emulator.load(start.emulator_state, fresh_noise=True)
             self._stack[:] = start.frames
             self._progress = _Progress(

@@ -111,7 +111,7 @@ class Probe:
             total(params, self._shared, self._batch(piece), mask)
             for piece, mask in _chunks(positions)
         ]
-        return np.sum(jax.device_get(parts), axis=0, dtype=np.float64)
+        return np.array(jax.device_get(parts), np.float64).sum(axis=0)
 
     def _mean_losses(self, params: Tree, probes: Sequence[np.ndarray]) -> np.ndarray:
         return np.array([self._sum(self._total_loss, params, p) / len(p) for p in probes])

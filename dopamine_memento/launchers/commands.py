@@ -8,6 +8,18 @@ from absl import flags
 import dopamine_memento
 
 
+_FLAGS: dict[str, tuple[Callable[..., object], object, str]] = {
+    "base_dir": (flags.DEFINE_string, None, "Directory to work in. Required."),
+    "gin_files": (flags.DEFINE_multi_string, [], "A gin file, yours or shipped. Repeatable."),
+    "gin_bindings": (flags.DEFINE_multi_string, [], "A gin binding. Repeatable; later ones win."),
+    "num_episodes": (flags.DEFINE_integer, 30, "How many episodes to play (default 30)."),
+    "snapshot": (flags.DEFINE_string, None, "A snapshot file to start from."),
+    "from_game_start": (flags.DEFINE_bool, False, "Start a Memento run at the game's start."),
+    "video": (flags.DEFINE_string, None, "An MP4 file to record one episode in."),
+    "baseline": (flags.DEFINE_string, None, "A run of the variant to compare the others with."),
+}
+
+
 class Command(NamedTuple):
     summary: str
     flag_names: tuple[str, ...]
@@ -17,18 +29,8 @@ class Command(NamedTuple):
 def define_flags() -> flags.FlagValues:
     """A registry of our own, so that nothing clashes with a user's flags or a notebook's."""
     values = flags.FlagValues()
-    own = {"flag_values": values, "module_name": __name__}
-    for define, name, default, text in (
-        (flags.DEFINE_string, "base_dir", None, "Directory to work in. Required."),
-        (flags.DEFINE_multi_string, "gin_files", [], "A gin file, yours or shipped. Repeatable."),
-        (flags.DEFINE_multi_string, "gin_bindings", [], "A gin binding. Repeatable; later wins."),
-        (flags.DEFINE_integer, "num_episodes", 30, "How many episodes to play (default 30)."),
-        (flags.DEFINE_string, "snapshot", None, "A snapshot file to start from."),
-        (flags.DEFINE_bool, "from_game_start", False, "Start a Memento run at the game's start."),
-        (flags.DEFINE_string, "video", None, "An MP4 file to record one episode in."),
-        (flags.DEFINE_string, "baseline", None, "A run of the variant to compare the others with."),
-    ):
-        define(name, default, text, **own)  # type: ignore[operator]
+    for name, (define, default, text) in _FLAGS.items():
+        define(name, default, text, flag_values=values, module_name=__name__)
     return values
 
 

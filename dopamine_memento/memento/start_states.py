@@ -16,7 +16,7 @@ Selector = Callable[[Sequence[Snapshot], np.random.Generator, Play], Sequence[Sn
 
 def sampled(candidates: Sequence[Snapshot], rng: np.random.Generator, play: Play) -> list[Snapshot]:
     """The paper's method: the plateau of one episode, drawn uniformly."""
-    return [candidates[rng.integers(len(candidates))]]
+    return [candidates[int(rng.integers(len(candidates)))]]
 
 
 def best(candidates: Sequence[Snapshot], rng: np.random.Generator, play: Play) -> list[Snapshot]:

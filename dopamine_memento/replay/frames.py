@@ -15,8 +15,8 @@ from dopamine_memento.interfaces import EnvSpec
 class Stacks(NamedTuple):
     """Frame stacks on their way into a jitted function: slots of the mirror, or the frames."""
 
-    slots: np.ndarray | None  # [..., stack]
-    frames: np.ndarray | None  # [..., stack, *frame]
+    slots: np.ndarray | jax.Array | None  # [..., stack]
+    frames: np.ndarray | jax.Array | None  # [..., stack, *frame]
 
     def look_up(self, mirror: jax.Array | None, frame_shape: tuple[int, ...]) -> jax.Array:
         if mirror is None:

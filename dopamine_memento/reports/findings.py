@@ -138,8 +138,8 @@ def describe_interference(measured: State) -> list[str]:
         sentences.append("Neighbouring contexts were merged to get a matrix.")
     if gaps:
         sentences.append(f"Too few transitions, or no loss, to measure: {', '.join(gaps)}.")
-    if count := measured.get("values_left_out"):
-        sentences.append(f"{count} later contexts lie beyond Interference.max_contexts.")
+    if left_out := measured.get("values_left_out"):
+        sentences.append(f"{left_out} later contexts lie beyond Interference.max_contexts.")
     return sentences
 
 

@@ -5,7 +5,6 @@ import copy
 import dataclasses
 import inspect
 import itertools
-import typing
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -160,13 +159,8 @@ def _substitute(value: Any, macros: Mapping[str, Any]) -> Any:
     return value
 
 
-def _constructor(key: Key) -> Any:
-    target = gin_config._REGISTRY[key.selector].wrapped
-    return inspect.unwrap(target.__init__ if inspect.isclass(target) else target)
-
-
 def _default(key: Key) -> Any:
-    parameter = inspect.signature(_constructor(key)).parameters.get(key.parameter)
+    parameter = gin_files.parameters(key.selector).get(key.parameter)
     return parameter.default if parameter else ...
 
 
@@ -176,9 +170,8 @@ def _check_value(key: Key, value: Any) -> Any:
     owner = gin_config._REGISTRY[key.selector].wrapped
     if not owner.__module__.startswith("dopamine_memento.") or any(r.evaluate for r in references):
         return value
-    annotated = owner if dataclasses.is_dataclass(owner) else _constructor(key)
-    hint = inspect.get_annotations(annotated).get(key.parameter)
-    hint = hint or typing.get_type_hints(annotated, include_extras=True).get(key.parameter, Any)
+    hint = gin_files.parameters(key.selector)[key.parameter].annotation
+    hint = Any if hint is inspect.Parameter.empty else hint
     adapter: pydantic.TypeAdapter[Any] = pydantic.TypeAdapter(hint, config=_STRICT)
     for candidate in (value, _whole_floats_to_ints(value)):
         try:

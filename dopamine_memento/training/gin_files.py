@@ -1,9 +1,10 @@
 """Finds and parses gin files, with errors that name the line."""
 
 import importlib
+import inspect
 import re
 import tokenize
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -59,6 +60,11 @@ def parse_key(name: str | tuple[str, str, str]) -> Key:
     return Key(*gin_config.ParsedBindingKey.parse(name).scope_selector_arg)
 
 
+def parameters(selector: str) -> Mapping[str, inspect.Parameter]:
+    target = gin_config._REGISTRY.get_match(selector).wrapped
+    return inspect.signature(target.__init__ if inspect.isclass(target) else target).parameters
+
+
 def parse_file(path: Path, including: tuple[Path, ...] = ()) -> Iterator[Statement]:
     if path in including:
         raise UserError(f"{path} includes itself.")
@@ -111,11 +117,9 @@ def _interpret(statement: Any, including: tuple[Path, ...]) -> Iterator[Statemen
 def _explain(error: Exception) -> str:
     """Gin's first line, with the nearest names to one that it does not know."""
     message = str(error).partition("\n")[0]
-    registry = gin_config._REGISTRY
     if match := re.match(r"Configurable '(.+)' doesn't have a parameter named '(.+)'", message):
-        spec = gin_config._get_cached_arg_spec(registry.get_match(match[1]).wrapped)
-        return message + suggest(match[2], spec.args + spec.kwonlyargs)
+        return message + suggest(match[2], parameters(match[1]))
     if match := re.match(r"No configurable matching (?:reference )?'@?([\w./]+)", message):
-        names = (configurable.name for _, configurable in registry.items())
+        names = (configurable.name for _, configurable in gin_config._REGISTRY.items())
         return message + suggest(match[1].rpartition(".")[2], names)
     return message

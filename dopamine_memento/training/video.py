@@ -1,5 +1,6 @@
 """Records an episode as MP4."""
 
+import os
 from collections.abc import Generator, Sequence
 from pathlib import Path
 from typing import Any
@@ -37,6 +38,8 @@ class VideoRecorder:
         frame = np.ascontiguousarray(screen.repeat(zoom, axis=0).repeat(zoom, axis=1))
         if self._writer is None:
             self._path.parent.mkdir(parents=True, exist_ok=True)
+            # Otherwise it forks this process, JAX's threads and all, to shield ffmpeg from Ctrl-C.
+            os.environ.setdefault("IMAGEIO_FFMPEG_NO_PREVENT_SIGINT", "1")
             self._writer = imageio_ffmpeg.write_frames(
                 str(self._path), frame.shape[1::-1], fps=_STEPS_PER_SECOND, macro_block_size=2
             )

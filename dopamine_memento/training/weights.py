@@ -24,7 +24,9 @@ def _by_name(tree: Tree) -> dict[str, Tree]:
 
 
 def _checksum(arrays: dict[str, np.ndarray]) -> np.ndarray:
-    return np.array([zlib.crc32(np.ascontiguousarray(arrays[name])) for name in sorted(arrays)])
+    return np.array(
+        [zlib.crc32(arrays[name].ravel().view(np.uint8).data) for name in sorted(arrays)]
+    )
 
 
 def save_weights(path: Path, weights: Tree) -> None:

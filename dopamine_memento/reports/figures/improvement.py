@@ -49,7 +49,8 @@ def _median_curve(comparison: Comparison) -> pd.DataFrame:
     games = np.array([run.game for run in runs])
     percent = [
         statistics.improvement(
-            returns.to_numpy()[:, games == game].mean(axis=1), np.mean(comparison.baselines[game])
+            returns.to_numpy()[:, games == game].mean(axis=1),
+            float(np.mean(comparison.baselines[game])),
         )
         for game in comparison.games
     ]

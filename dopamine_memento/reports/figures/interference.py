@@ -119,8 +119,14 @@ def sampling_shares(runs: Sequence[Run]) -> style.Chart:
             for kind, line in (("stored", ":"), ("sampled", ".-")):
                 part = table[table["kind"] == kind]
                 (legend[label],) = axes.plot(part["frames"], part[label], line, color=colour, ms=3)
-        place = {"loc": "upper left", "bbox_to_anchor": (1, 1)}
-        axes.legend(legend.values(), legend, title="Score", frameon=False, **place)
+        axes.legend(
+            legend.values(),
+            legend,
+            title="Score",
+            frameon=False,
+            loc="upper left",
+            bbox_to_anchor=(1, 1),
+        )
         axes.set_title(style.run_title(run, 50), fontsize="medium")
         axes.set(xlabel="Frames", ylabel="Share", ylim=(-0.02, 1.02))
         style.frames_axis(axes)
