@@ -53,6 +53,7 @@ class Step(NamedTuple):
     score: np.ndarray  # Raw, from the game's start.
     score_events: np.ndarray  # Non-zero rewards since the game's start.
     episode_step: np.ndarray  # Since the reset or launch.
+    frame_digest: np.ndarray  # A checksum of the newest frame, for noticing repeats.
     is_first: np.ndarray
     is_last: np.ndarray
     is_terminal: np.ndarray
@@ -86,6 +87,7 @@ class Episode(NamedTuple):
     length: int
     terminated: bool
     score_wraps: int
+    level: int | None
     plateau: Snapshot | None
 
 
@@ -115,6 +117,8 @@ class Emulator(Protocol):
 
     def lives(self) -> int | None: ...
 
+    def level(self) -> int | None: ...
+
     def screenshot(self) -> np.ndarray | None: ...
 
 
@@ -124,7 +128,7 @@ class Game(Protocol):
     @property
     def spec(self) -> EnvSpec: ...
 
-    def open(self, rng: np.random.Generator) -> Emulator: ...
+    def open(self, rng: np.random.Generator, for_evaluation: bool = False) -> Emulator: ...
 
 
 class Stateful(Protocol):
@@ -175,11 +179,28 @@ class AgentContext:
     skip_exploration: bool = False
 
 
-class Agent(Stateful, Protocol):
+class Actor(Protocol):
+    """What the rollout loop drives."""
+
+    def observe(self, step: Step, rewards: np.ndarray) -> None:
+        """Takes in a step, with the transformed rewards that led to it."""
+
+    def act(self, step: Step) -> np.ndarray: ...
+
+    def learn(self) -> None:
+        """Does the work that may overlap emulation."""
+
+
+class Agent(Actor, Stateful, Protocol):
     """A learner on many lanes. `get_state` holds all but `weights` and `experience`."""
 
     stack_size: int
-    weights: Tree
+
+    @property
+    def weights(self) -> Tree: ...
+
+    @weights.setter
+    def weights(self, weights: Tree) -> None: ...
 
     @property
     def updates(self) -> int: ...
@@ -189,14 +210,6 @@ class Agent(Stateful, Protocol):
 
     def allocate(self, num_start_states: int) -> None:
         """Reserves the memory for training, which evaluation alone does not need."""
-
-    def observe(self, step: Step, rewards: np.ndarray) -> None:
-        """Takes in a step, with the transformed rewards that led to it."""
-
-    def act(self, step: Step) -> np.ndarray: ...
-
-    def learn(self) -> None:
-        """Does the work that may overlap emulation."""
 
     def pop_summary(self) -> State:
         """Statistics since the last call."""

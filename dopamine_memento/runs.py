@@ -11,7 +11,7 @@ import pandas as pd
 from dopamine_memento import devices, storage
 from dopamine_memento.envs import snapshots
 from dopamine_memento.interfaces import State
-from dopamine_memento.interference import settings  # noqa: F401 (registers its gin names)
+from dopamine_memento.interference import settings as _  # noqa: F401 (registers its gin names)
 from dopamine_memento.memento import plateaus, stages  # noqa: F401 (registers its gin names)
 from dopamine_memento.memento.inheritance import Inheritance, Memento, inherit
 from dopamine_memento.messages import UserError, say
@@ -117,6 +117,15 @@ def _announce(directory: RunDirectory, manifest: State) -> None:
             say("The parent's score never rose before its game ended: this is the game's start.")
 
 
+def _level_bindings(run: StoredRun, level: int | None) -> list[str]:
+    if level is None:
+        return []
+    if run.manifest["suite"] != "procgen":
+        raise UserError(f"Only Procgen has levels to choose, and this is {run.manifest['game']}.")
+    settings = {"start_level": level, "num_levels": 1, "evaluation_levels": "training"}
+    return [f"create_procgen_environment.{name} = {value!r}" for name, value in settings.items()]
+
+
 def evaluate(
     base_dir: str | Path,
     gin_bindings: Sequence[str] = (),
@@ -124,24 +133,34 @@ def evaluate(
     snapshot: str | Path | None = None,
     from_game_start: bool = False,
     video: str | Path | None = None,
+    iteration: int | None = None,
+    level: int | None = None,
 ) -> pd.DataFrame:
     """Plays fresh episodes with a run's newest weights, and returns a row for each.
 
     Episodes begin where the run's own do, or at the file `snapshot`, or `from_game_start`.
-    `video` is an MP4 file to record one of them in.
+    `video` is an MP4 file to record one of them in. `iteration` picks a policy that was kept
+    (see `Runner.keep_policy_period`), and `level` a Procgen level.
     """
     if num_episodes < 1:
         raise UserError(f"num_episodes must be at least 1, not {num_episodes}.")
+    from_game_start = from_game_start or level is not None
     if snapshot and from_game_start:
-        raise UserError("Choose either a snapshot or the game's start.")
+        raise UserError("Choose either a snapshot, or the start of the game or of a level.")
     if video and Path(video).suffix.lower() != ".mp4":
         raise UserError(f"The video's name must end in .mp4, unlike {str(video)!r}.")
     run = StoredRun(base_dir)
-    config = run.config().extend(bindings=gin_bindings)
+    config = run.config().extend(bindings=gin_bindings).extend(bindings=_level_bindings(run, level))
     with run.restored(config) as (setup, checkpoint), contextlib.ExitStack() as resources:
         if run.stage:
             Memento()  # Its stored bindings have done their work.
         config.check_all_used()
+        if iteration is None:
+            iteration = max(0, checkpoint.state("progress")["iterations"] - 1)
+        elif iteration in (kept := run.directory.kept_policies()):
+            setup.weights = load_weights(run.directory.policy_path(iteration), setup.weights)
+        else:
+            raise UserError(f"No policy was kept at iteration {iteration}, only at {kept}.")
         if snapshot:
             loaded = [snapshots.load(Path(snapshot).expanduser())]
             starts = snapshots.verify(loaded, setup.game, setup.agent.stack_size)
@@ -154,5 +173,4 @@ def evaluate(
             watchers.append(resources.enter_context(contextlib.closing(recorder)))
         seed = setup.seed(Stream.SCORING)
         episodes = play_episodes(envs, setup.agent.policy, seed, starts, num_episodes, *watchers)
-        iteration = max(0, checkpoint.state("progress")["iterations"] - 1)
     return pd.DataFrame(logs.episode_row("eval", iteration, episode) for episode in episodes)

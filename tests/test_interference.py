@@ -12,9 +12,10 @@ from dopamine_memento import UserError, measure_interference, train
 from dopamine_memento.agents.value_agent import Cadence
 from dopamine_memento.interference import contexts
 from dopamine_memento.interference.matrix import Probe
-from dopamine_memento.interference.measure import _partition, _StoredSources
+from dopamine_memento.interference.measure import _partition
 from dopamine_memento.interference.partition import episode_numbers, partition
 from dopamine_memento.interference.settings import Interference
+from dopamine_memento.interference.sources import StoredSources
 from dopamine_memento.launchers import main
 from dopamine_memento.losses.categorical import CategoricalLoss
 from dopamine_memento.training.run_directory import read_rows
@@ -99,7 +100,7 @@ def test_conflicting_targets_interfere_and_measuring_changes_nothing(conflicting
 def test_a_row_does_not_depend_on_the_order_of_rows(conflicting):
     run, settings = StoredRun(conflicting), Interference(half, num_updates=30, trace_points=1)
     with run.restored() as (setup, checkpoint):
-        problem = setup.agent.frozen_problem(_StoredSources(run, setup, checkpoint))
+        problem = setup.agent.frozen_problem(StoredSources(run, setup, checkpoint))
     split = _partition(problem, settings, np.random.default_rng(0))
 
     def rows(order):

@@ -7,8 +7,8 @@ import pandas as pd
 import pytest
 
 from dopamine_memento import UserError, run_experiment, write_report
-from dopamine_memento.reports import figures
-from dopamine_memento.reports.comparisons import Comparison, compare, normalised_scores
+from dopamine_memento.reports import figures, normalised
+from dopamine_memento.reports.comparisons import Comparison, compare
 from dopamine_memento.reports.study import Study
 from tests.helpers import SMALL_RAINBOW, TINY_ATARI
 
@@ -121,8 +121,10 @@ def test_variants_are_compared_with_the_baseline(tmp_path):
     }
     study = Study(tmp_path, baseline=tmp_path / "wide")
     assert all(c.median().value < 0 and math.isnan(c.median().low) for c in compare(study))
-    human = normalised_scores(study.baselines[0])["Median"].value
-    assert human == pytest.approx(100 * (15 - 1.7) / (30.5 - 1.7))
+    human = normalised.aggregate({run: run.score for run in study.baselines[0].runs})[
+        "Median"
+    ].value
+    assert human == pytest.approx((15 - 1.7) / (30.5 - 1.7))
 
 
 def test_the_bootstrap_interval_covers_the_truth():

@@ -4,7 +4,7 @@ import pytest
 
 from dopamine_memento import devices, train
 from dopamine_memento.agents.value_agent import compile_updates
-from dopamine_memento.agents.value_configs import linearly_decaying_epsilon
+from dopamine_memento.agents.value_settings import linearly_decaying_epsilon
 from dopamine_memento.training.config import Config
 from dopamine_memento.training.loop import train_rounds
 from dopamine_memento.training.setup import Setup

@@ -4,13 +4,23 @@ from collections.abc import Callable
 
 import gin
 
-from dopamine_memento.agents.value_configs import JaxDQNAgent, JaxRainbowAgent
+from dopamine_memento.agents.policy_agent import PolicyAgent
+from dopamine_memento.agents.policy_settings import AuxiliaryPhase, PPOAgent
+from dopamine_memento.agents.value_settings import JaxDQNAgent, JaxRainbowAgent
 from dopamine_memento.interfaces import Agent, AgentContext
 from dopamine_memento.messages import UserError, suggest
 
-_CONFIGS: dict[str, Callable[[], JaxDQNAgent | JaxRainbowAgent]] = {
-    "jax_dqn": JaxDQNAgent,
-    "jax_rainbow": JaxRainbowAgent,
+
+def _create_policy_agent(context: AgentContext, phase: AuxiliaryPhase | None) -> Agent:
+    settings = PPOAgent()
+    return PolicyAgent(settings.create_learner(context, phase), settings, phase, context)
+
+
+_BUILDERS: dict[str, Callable[[AgentContext, bool], Agent]] = {
+    "jax_dqn": lambda context, debug: JaxDQNAgent().build(context, debug),
+    "jax_rainbow": lambda context, debug: JaxRainbowAgent().build(context, debug),
+    "ppo": lambda context, debug: _create_policy_agent(context, None),
+    "ppg": lambda context, debug: _create_policy_agent(context, AuxiliaryPhase()),
 }
 
 
@@ -18,10 +28,10 @@ _CONFIGS: dict[str, Callable[[], JaxDQNAgent | JaxRainbowAgent]] = {
 def create_agent(
     context: AgentContext, agent_name: str | None = None, debug_mode: bool = False
 ) -> Agent:
-    """`debug_mode` adds the learner's diagnostics to the logs."""
-    if agent_name not in _CONFIGS:
+    """`debug_mode` adds a value agent's diagnostics to the logs; PPO and PPG always log theirs."""
+    if agent_name not in _BUILDERS:
         raise UserError(
             f"create_agent.agent_name is {agent_name!r}, but must be one of "
-            f"{', '.join(_CONFIGS)}.{suggest(agent_name or '', _CONFIGS)}"
+            f"{', '.join(_BUILDERS)}.{suggest(agent_name or '', _BUILDERS)}"
         )
-    return _CONFIGS[agent_name]().build(context, debug_mode)
+    return _BUILDERS[agent_name](context, debug_mode)

@@ -12,7 +12,10 @@ class Averages:
     def __init__(self) -> None:
         self._totals: dict[str, tuple[float, int]] = {}
 
-    def add(self, statistics: Mapping[str, np.ndarray]) -> None:
+    def __contains__(self, name: str) -> bool:
+        return name in self._totals
+
+    def add(self, statistics: Mapping[str, np.ndarray | float]) -> None:
         for name, values in statistics.items():
             total, count = self._totals.get(name, (0.0, 0))
             total += float(np.sum(values, dtype=np.float64))

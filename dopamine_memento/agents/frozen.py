@@ -31,3 +31,6 @@ class Sources(Protocol):
 
     def restore_replay(self) -> None:
         """Gives the agent the rest of its checkpoint."""
+
+    def play(self) -> StepRing:
+        """Fresh experience from the frozen policy, where its training episodes would be."""

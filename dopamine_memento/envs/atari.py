@@ -51,7 +51,7 @@ class AtariGame:
             frames_per_step=self.preprocessing.frame_skip,
         )
 
-    def open(self, rng: np.random.Generator) -> "AtariEmulator":
+    def open(self, rng: np.random.Generator, for_evaluation: bool = False) -> "AtariEmulator":
         return AtariEmulator(self, rng)
 
 
@@ -193,6 +193,9 @@ class AtariEmulator:
 
     def lives(self) -> int:
         return self._ale.lives()
+
+    def level(self) -> None:
+        return None
 
     def screenshot(self) -> np.ndarray:
         return self._ale.getScreenRGB()

@@ -73,3 +73,24 @@ ATARI_REFERENCE_SCORES = {
     "YarsRevenge": (3092.9, 54576.9),
     "Zaxxon": (32.5, 9173.3),
 }
+
+# R_min and R_max of each Procgen game, by distribution mode (Cobbe et al. 2020).
+PROCGEN_REFERENCE_SCORES: dict[str, dict[str, tuple[float, float]]] = {
+    "bigfish": {"easy": (1, 40), "hard": (0, 40)},
+    "bossfight": {"easy": (0.5, 13), "hard": (0.5, 13)},
+    "caveflyer": {"easy": (3.5, 12), "hard": (2, 13.4)},
+    "chaser": {"easy": (0.5, 13), "hard": (0.5, 14.2)},
+    "climber": {"easy": (2, 12.6), "hard": (1, 12.6)},
+    "coinrun": {"easy": (5, 10), "hard": (5, 10)},
+    "dodgeball": {"easy": (1.5, 19), "hard": (1.5, 19)},
+    "fruitbot": {"easy": (-1.5, 32.4), "hard": (-0.5, 27.2)},
+    "heist": {"easy": (3.5, 10), "hard": (2, 10)},
+    "jumper": {"easy": (1, 10), "hard": (1, 10)},
+    "leaper": {"easy": (1.5, 10), "hard": (1.5, 10)},
+    "maze": {"easy": (5, 10), "hard": (4, 10)},
+    "miner": {"easy": (1.5, 13), "hard": (1.5, 20)},
+    "ninja": {"easy": (3.5, 10), "hard": (2, 10)},
+    "plunder": {"easy": (4.5, 30), "hard": (3, 30)},
+    "starpilot": {"easy": (2.5, 64), "hard": (1.5, 35)},
+}
+PROCGEN_GAMES = tuple(PROCGEN_REFERENCE_SCORES)

@@ -42,7 +42,7 @@ class GymGame:
             time_limit, env = env._max_episode_steps, env.env
         return cls(functools.partial(copy.deepcopy, env), time_limit)
 
-    def open(self, rng: np.random.Generator) -> "GymEmulator":
+    def open(self, rng: np.random.Generator, for_evaluation: bool = False) -> "GymEmulator":
         return GymEmulator(self._make(), rng)
 
 
@@ -74,6 +74,9 @@ class GymEmulator(ReplayedEmulator):
         assert isinstance(env.action_space, spaces.Discrete)
         self._env = env
         self._first_action = int(env.action_space.start)
+
+    def level(self) -> None:
+        return None
 
     def screenshot(self) -> np.ndarray | None:
         if self._env.render_mode == "rgb_array":

@@ -1,6 +1,7 @@
 """One environment of a vector: its frame stack, score, time limit, launches and plateau."""
 
 import dataclasses
+import zlib
 from collections.abc import Sequence
 
 import numpy as np
@@ -17,6 +18,7 @@ STATUS_DTYPE = np.dtype(
         ("score", np.float64),
         ("score_events", np.int32),
         ("episode_step", np.int32),
+        ("frame_digest", np.uint32),
         ("is_first", np.bool_),
         ("is_last", np.bool_),
         ("is_terminal", np.bool_),
@@ -31,6 +33,7 @@ class LaneSettings:
     stack_size: int
     max_episode_steps: int
     capture_plateaus: bool = False
+    for_evaluation: bool = False
 
 
 @dataclasses.dataclass
@@ -63,7 +66,7 @@ class Lane:
         self._stack = stack
         self._status = status
         self._rng = np.random.default_rng(0)
-        self._emulator = settings.game.open(self._rng)
+        self._emulator = settings.game.open(self._rng, settings.for_evaluation)
         self._start_states: Sequence[Snapshot] = ()
         self._launched_from: Snapshot | None = None
         self._plateau: Snapshot | None = None
@@ -186,6 +189,7 @@ class Lane:
             length=progress.length,
             terminated=terminated,
             score_wraps=progress.score_wraps,
+            level=self._emulator.level(),
             plateau=self._plateau and dataclasses.replace(self._plateau, score_trace=trace),
         )
 
@@ -199,6 +203,7 @@ class Lane:
             progress.score,
             progress.score_events,
             progress.length,
+            zlib.crc32(self._stack[-1].data),
             is_first,
             progress.ended or progress.life_ended,
             is_terminal,

@@ -15,12 +15,12 @@ from dopamine_memento.interference.contexts import Situations
 from dopamine_memento.interference.matrix import Probe
 from dopamine_memento.interference.partition import Partition, episode_numbers, partition
 from dopamine_memento.interference.settings import Interference
+from dopamine_memento.interference.sources import StoredSources
 from dopamine_memento.memento.inheritance import Memento
 from dopamine_memento.messages import UserError, say
-from dopamine_memento.training.checkpoints import Checkpoint
 from dopamine_memento.training.config import Config
 from dopamine_memento.training.run_directory import ExperimentLayout
-from dopamine_memento.training.setup import Setup, Stream
+from dopamine_memento.training.setup import Stream
 from dopamine_memento.training.stored_run import StoredRun
 
 
@@ -34,19 +34,6 @@ def measure_interference(
     layout = ExperimentLayout(base_dir)
     run = StoredRun(layout.stage(0).path if layout.record.exists() else base_dir)
     return measure_run(run, run.config().extend(gin_files, gin_bindings))
-
-
-class _StoredSources:
-    """`Sources` for an agent that was restored from `checkpoint`."""
-
-    def __init__(self, run: StoredRun, setup: Setup, checkpoint: Checkpoint) -> None:
-        self._run, self._setup, self._checkpoint = run, setup, checkpoint
-
-    def restore_replay(self) -> None:
-        agent = self._setup.agent
-        agent.allocate(len(self._run.directory.start_state_paths()))
-        self._checkpoint.fill(agent.experience)
-        agent.set_state(self._checkpoint.state("agent"))
 
 
 def measure_run(run: StoredRun, config: Config, reuse: bool = False) -> State:
@@ -68,7 +55,9 @@ def measure_run(run: StoredRun, config: Config, reuse: bool = False) -> State:
         if reuse and path.exists() and origin.items() <= (old := storage.read_json(path)).items():
             return old
         say(f"Measuring interference in {run.directory.path}.")
-        problem = setup.agent.frozen_problem(_StoredSources(run, setup, checkpoint))
+        problem = setup.agent.frozen_problem(
+            StoredSources(run, setup, checkpoint, settings.rollout_steps)
+        )
         measured = measure(problem, settings, setup.seed(Stream.INTERFERENCE)) | origin
     storage.write_json(path, measured)
     return measured

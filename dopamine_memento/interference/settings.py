@@ -26,3 +26,4 @@ class Interference:
     batch_size: Count = 32
     num_repeats: Count = 3
     trace_points: Count = 10
+    rollout_steps: Count = 50_000  # Of fresh play, for agents that have no replay.

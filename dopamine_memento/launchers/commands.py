@@ -1,12 +1,13 @@
 """Each command's flags and its call into the library, which loads only once the flags are good."""
 
+import re
 from collections.abc import Callable
 from typing import NamedTuple
 
 from absl import flags
 
 import dopamine_memento
-
+from dopamine_memento.messages import UserError
 
 _FLAGS: dict[str, tuple[Callable[..., object], object, str]] = {
     "base_dir": (flags.DEFINE_string, None, "Directory to work in. Required."),
@@ -16,6 +17,9 @@ _FLAGS: dict[str, tuple[Callable[..., object], object, str]] = {
     "snapshot": (flags.DEFINE_string, None, "A snapshot file to start from."),
     "from_game_start": (flags.DEFINE_bool, False, "Start a Memento run at the game's start."),
     "video": (flags.DEFINE_string, None, "An MP4 file to record one episode in."),
+    "iteration": (flags.DEFINE_integer, None, "Play the policy kept at this iteration."),
+    "level": (flags.DEFINE_integer, None, "The Procgen level to play."),
+    "game_groups": (flags.DEFINE_multi_string, [], "WEIGHT:GAME,GAME for the mean. Repeatable."),
     "baseline": (flags.DEFINE_string, None, "A run of the variant to compare the others with."),
 }
 
@@ -73,7 +77,12 @@ def _interference(values: flags.FlagValues) -> None:
 
 
 def _report(values: flags.FlagValues) -> None:
-    print(f"Report: {dopamine_memento.write_report(values.base_dir, values.baseline)}")
+    groups = []
+    for text in values.game_groups:
+        if not (match := re.fullmatch(r"\s*(\d*\.?\d+)\s*:(.+)", text)):
+            raise UserError(f"--game_groups takes WEIGHT:GAME,GAME, not {text!r}.")
+        groups.append((float(match[1]), [game.strip() for game in match[2].split(",")]))
+    print(f"Report: {dopamine_memento.write_report(values.base_dir, values.baseline, groups)}")
 
 
 _GIN_FLAGS = ("base_dir", "gin_files", "gin_bindings")
@@ -87,7 +96,16 @@ COMMANDS = {
     ),
     "evaluate": Command(
         "Scores a run's newest checkpoint, and records video.",
-        ("base_dir", "gin_bindings", "num_episodes", "snapshot", "from_game_start", "video"),
+        (
+            "base_dir",
+            "gin_bindings",
+            "num_episodes",
+            "snapshot",
+            "from_game_start",
+            "video",
+            "iteration",
+            "level",
+        ),
         _evaluate,
     ),
     "interference": Command(
@@ -95,7 +113,7 @@ COMMANDS = {
     ),
     "report": Command(
         "Writes report.html for a run, an experiment or a folder of them.",
-        ("base_dir", "baseline"),
+        ("base_dir", "baseline", "game_groups"),
         _report,
     ),
 }

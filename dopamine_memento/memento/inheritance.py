@@ -27,7 +27,8 @@ class Memento:
     """Binding any of these makes a run a Memento run."""
 
     parent_dir: str | None = None
-    start_states: Literal["sampled", "best", "all", "survivable"] | Selector = "sampled"
+    # By default 'sampled'; on Procgen, where one state would mean one level, 'all'.
+    start_states: Literal["sampled", "best", "all", "survivable"] | Selector | None = None
     weights: Literal["parent", "random"] = "parent"
     # Whether epsilon starts again at 1, as in the authors' code.
     restart_exploration: bool = True
@@ -110,7 +111,7 @@ def _select(
         with child.open_trial_envs(num_episodes, max_steps) as envs:
             return play_episodes(envs, frozen_parent().agent.policy, seed, [snapshot], num_episodes)
 
-    choice = memento.start_states
+    choice = memento.start_states or ("all" if child.game.spec.suite == "procgen" else "sampled")
     select = SELECTORS[choice] if isinstance(choice, str) else choice
     chosen = list(select(candidates, np.random.default_rng(child.seed(Stream.START_STATES)), play))
     if not chosen or not all(isinstance(snapshot, Snapshot) for snapshot in chosen):

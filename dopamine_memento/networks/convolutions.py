@@ -39,3 +39,17 @@ def in_halves(layers: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Arr
     if devices.on_accelerator() or len(x) < _MIN_BATCH_TO_SPLIT:
         return layers(x)
     return jnp.concatenate([layers(half) for half in jnp.array_split(x, 2)])
+
+
+def max_pool(x: jax.Array) -> jax.Array:
+    """A 3×3 max-pool of stride 2 with SAME padding, whose gradient is several times faster."""
+    for axis in (2, 1):
+        size = x.shape[axis]
+        pads = [(size % 2, 2) if other == axis else (0, 0) for other in range(x.ndim)]
+        padded = jnp.pad(x, pads, constant_values=-jnp.inf)
+        pairs = padded.reshape(*x.shape[:axis], -1, 2, *x.shape[axis + 1 :])
+        before = (slice(None),) * axis
+        x = pairs[*before, :-1, 0]
+        for rival in (pairs[*before, :-1, 1], pairs[*before, 1:, 0]):
+            x = jnp.where(rival > x, rival, x)
+    return x

@@ -3,16 +3,18 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
+from typing import Annotated
 
 import flax.linen as nn
 import gin
 import jax
 import jax.numpy as jnp
+from annotated_types import MinLen
 
 from dopamine_memento import devices
 from dopamine_memento.interfaces import Count, Positive
 from dopamine_memento.messages import UserError
-from dopamine_memento.networks.convolutions import convolve_patches, in_halves
+from dopamine_memento.networks.convolutions import convolve_patches, in_halves, max_pool
 
 Initializer = jax.nn.initializers.Initializer
 TorsoFactory = Callable[..., nn.Module]
@@ -38,10 +40,33 @@ def to_input(stacks: jax.Array) -> jax.Array:
 
 
 class Torso(nn.Module):
-    """The agent sets `kernel_init`, and `create_torso` sets `width`."""
+    """A subclass's `encode`, then a dense layer. `create_torso` sets the first three fields.
+
+    Dropout applies only in a call that is given a `dropout` random stream.
+    """
 
     width: float = 1.0
     kernel_init: Initializer = XAVIER_UNIFORM
+    dropout: float = 0.0
+    dense_units: Count = 256
+
+    def encode(self, x: jax.Array) -> jax.Array:
+        raise NotImplementedError
+
+    @nn.compact
+    def __call__(self, x: jax.Array, *joined: jax.Array) -> jax.Array:
+        """Vectors in `joined`, such as the previous action, join before and after the layer."""
+        x = jnp.concatenate([self.encode(x).reshape(len(x), -1), *joined], axis=-1)
+        x = self.drop(self.dense(x, self.final_units()))
+        return jnp.concatenate([x, *joined], axis=-1)
+
+    def final_units(self) -> int:
+        return self.dense_units
+
+    def drop(self, x: jax.Array) -> jax.Array:
+        """Whole channels of an image, or single units of a vector."""
+        layer = nn.Dropout(self.dropout, broadcast_dims=tuple(range(1, x.ndim - 1)))
+        return layer(x, deterministic=not self.has_rng("dropout"))
 
     def widen(self, units: int) -> int:
         return math.ceil(units * self.width)
@@ -68,68 +93,75 @@ class Torso(nn.Module):
             )
 
     def dense(self, x: jax.Array, units: int) -> jax.Array:
-        return nn.Dense(units, kernel_init=self.kernel_init)(x.reshape(len(x), -1))
+        return nn.relu(nn.Dense(units, kernel_init=self.kernel_init)(x.reshape(len(x), -1)))
 
 
 @gin.configurable(allowlist=["width"])
-def create_torso(network: TorsoFactory, kernel_init: Initializer, width: Positive = 1) -> nn.Module:
+def create_torso(
+    network: TorsoFactory,
+    kernel_init: Initializer,
+    dropout: float = 0.0,
+    joins_inputs: bool = False,
+    width: Positive = 1,
+) -> nn.Module:
     """`width` multiplies the filters of each convolution, or the units of an MLP."""
     torso = network()
     if isinstance(torso, Torso):
-        return torso.clone(width=width, kernel_init=kernel_init)
-    if width != 1:
-        raise UserError("create_torso.width needs a network that is a subclass of Torso.")
+        return torso.clone(width=width, kernel_init=kernel_init, dropout=dropout)
+    if width != 1 or dropout or joins_inputs:
+        raise UserError(
+            "create_torso.width, AuxiliaryPhase.dropout and PPOAgent.previous_action need a "
+            f"network that is a subclass of Torso, which {type(torso).__name__} is not."
+        )
     return torso
 
 
-_configurable_torso = gin.configurable(denylist=["width", "kernel_init"])
+_SET_BY_THE_AGENT = ["width", "kernel_init", "dropout"]
 
 
-@_configurable_torso
+@gin.configurable(denylist=_SET_BY_THE_AGENT)
 class NatureTorso(Torso):
     """Mnih et al. (2015), with Dopamine's SAME padding."""
 
-    @nn.compact
-    def __call__(self, x: jax.Array) -> jax.Array:
+    dense_units: Count = 512
+
+    def encode(self, x: jax.Array) -> jax.Array:
         layers = ((32, 8, 4), (64, 4, 2), (64, 3, 1))
-        convs = [self.conv(*layer, as_patches=devices.on_accelerator()) for layer in layers]
-        return nn.relu(self.dense(self.convolve(x, convs), 512))
+        return self.convolve(x, [self.conv(*layer, devices.on_accelerator()) for layer in layers])
 
 
-@_configurable_torso
+@gin.configurable(denylist=_SET_BY_THE_AGENT)
 class SmallTorso(Torso):
     """The data-efficient network of van Hasselt et al. (2019), which trains on two cores."""
 
-    @nn.compact
-    def __call__(self, x: jax.Array) -> jax.Array:
-        convs = [self.conv(filters, 5, 5, as_patches=True) for filters in (32, 64)]
-        return nn.relu(self.dense(self.convolve(x, convs), 256))
+    def encode(self, x: jax.Array) -> jax.Array:
+        return self.convolve(x, [self.conv(filters, 5, 5, as_patches=True) for filters in (32, 64)])
 
 
-@_configurable_torso
+@gin.configurable(denylist=_SET_BY_THE_AGENT)
 class ImpalaTorso(Torso):
     """Espeholt et al. (2018): each stage is a convolution, a max-pool and two residual blocks."""
 
     filters: Sequence[Count] = (16, 32, 32)
-    dense_units: Count = 256
 
-    @nn.compact
-    def __call__(self, x: jax.Array) -> jax.Array:
+    def encode(self, x: jax.Array) -> jax.Array:
         self.check_images(x)
         for filters in self.filters:
-            x = nn.max_pool(self.conv(filters, 3)(x), (3, 3), (2, 2), "SAME")
+            x = self.drop(max_pool(self.conv(filters, 3)(x)))
             for _ in range(2):
                 hidden = self.conv(filters, 3)(nn.relu(x))
                 x += self.conv(filters, 3)(nn.relu(hidden))
-        return nn.relu(self.dense(nn.relu(x), self.dense_units))
+        return nn.relu(x)
 
 
-@_configurable_torso
+@gin.configurable(denylist=[*_SET_BY_THE_AGENT, "dense_units"])
 class MLPTorso(Torso):
-    hidden_units: Sequence[Count] = (128, 128)
+    hidden_units: Annotated[Sequence[Count], MinLen(1)] = (128, 128)
 
-    @nn.compact
-    def __call__(self, x: jax.Array) -> jax.Array:
-        for units in self.hidden_units:
-            x = nn.relu(self.dense(x, self.widen(units)))
+    def encode(self, x: jax.Array) -> jax.Array:
+        for units in self.hidden_units[:-1]:
+            x = self.dense(x, self.widen(units))
         return x
+
+    def final_units(self) -> int:
+        return self.widen(self.hidden_units[-1])

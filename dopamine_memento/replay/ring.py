@@ -69,10 +69,15 @@ class StepRing:
         self._records = np.zeros(self.num_slots, record)
         self._opening_slots: dict[bytes, int] = {}
         self._rows_added = 0
+        self._first_needed = 0
 
     @property
     def rows(self) -> range:
-        return range(max(0, self._rows_added - self._num_rows), self._rows_added)
+        return range(max(self._first_needed, self._rows_added - self._num_rows), self._rows_added)
+
+    def forget_before(self, row: int) -> None:
+        """Spares checkpoints the rows that no stack from `row` on reaches."""
+        self._first_needed = max(0, row - self._stack_size + 1)
 
     def ids(self, rows: range) -> np.ndarray:
         return np.arange(rows.start * self.num_lanes, rows.stop * self.num_lanes)
@@ -125,10 +130,10 @@ class StepRing:
         """All but the rows, which a checkpoint takes from `row_buffers`."""
         used = len(self._opening_slots) * (self._stack_size - 1)
         openings = self.frames.host[self.num_slots : self.num_slots + used]
-        return {"rows_added": self._rows_added, "openings": openings.copy()}
+        return {"rows": (self.rows.start, self.rows.stop), "openings": openings.copy()}
 
     def set_state(self, state: State) -> None:
-        self._rows_added = state["rows_added"]
+        self._first_needed, self._rows_added = state["rows"]
         self._opening_slots = {}
         length = self._stack_size - 1
         for start in range(0, len(state["openings"]), max(length, 1)):

@@ -8,12 +8,11 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 import pandas as pd
 
-from dopamine_memento.envs.games import ATARI_REFERENCE_SCORES
 from dopamine_memento.reports import statistics
 from dopamine_memento.reports.findings import compares_across_starts
 from dopamine_memento.reports.results import Run
 from dopamine_memento.reports.statistics import Estimate
-from dopamine_memento.reports.study import Study, Variant
+from dopamine_memento.reports.study import Study
 
 # Of an experiment's fresh episodes: whose, over whose, and how to say it.
 _CONTROLS = (
@@ -131,26 +130,3 @@ def _control_comparisons(study: Study) -> Iterator[Comparison]:
                 for name in (ours, theirs)
             )
             yield Comparison(title.format(variant.label), scores, baselines, paired=True)
-
-
-def normalised_scores(variant: Variant) -> dict[str, Estimate | int] | None:
-    """Training scores on a scale from random play (0) to a human's (100), where that is known."""
-    rng, games = np.random.default_rng(0), []
-    for game, scores in _scores(variant.scored_runs).items():
-        if game in ATARI_REFERENCE_SCORES:
-            low, high = ATARI_REFERENCE_SCORES[game]
-            normalised = 100 * (np.array(scores) - low) / (high - low)
-            games.append(normalised[statistics.resample_seeds(len(scores), rng)])
-    if not games:
-        return None
-    means = np.column_stack([seeds.mean(axis=1) for seeds in games])
-    aggregates = {
-        "Median": np.median(means, axis=1),
-        "Interquartile mean": statistics.interquartile_mean(np.hstack(games)),
-        "Mean": means.mean(axis=1),
-    }
-    has_interval = min(seeds.shape[1] for seeds in games) > 1
-    return {"Games": len(games)} | {
-        name: statistics.bootstrap_estimate(values, has_interval)
-        for name, values in aggregates.items()
-    }

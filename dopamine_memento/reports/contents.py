@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from dopamine_memento.reports import figures, findings, statistics
-from dopamine_memento.reports.comparisons import Comparison, normalised_scores
+from dopamine_memento.reports import figures, findings, normalised, statistics
+from dopamine_memento.reports.comparisons import Comparison
 from dopamine_memento.reports.figures.style import Chart
 from dopamine_memento.reports.results import Run
 from dopamine_memento.reports.statistics import Estimate, Trend, format_number
@@ -129,14 +129,18 @@ def _staleness(run: Run) -> str:
     )
 
 
-def _shown(cells: dict[str, Estimate | int], signed: bool = False) -> dict[str, str | int]:
+def _shown(
+    cells: dict[str, Estimate | int], signed: bool = False, unit: str = "%"
+) -> dict[str, str | int]:
     return {
-        name: cell.show(signed, "%") if isinstance(cell, Estimate) else cell
+        name: cell.show(signed, unit) if isinstance(cell, Estimate) else cell
         for name, cell in cells.items()
     }
 
 
-def summary_tables(study: Study, comparisons: Sequence[Comparison]) -> Iterator[Table]:
+def summary_tables(
+    study: Study, comparisons: Sequence[Comparison], groups: normalised.GameGroups
+) -> Iterator[Table]:
     for stage in study.experiments[0].stages if _is_one_experiment(study) else ():
         yield Table(
             f"stage_{stage.number}",
@@ -160,15 +164,24 @@ def summary_tables(study: Study, comparisons: Sequence[Comparison]) -> Iterator[
     )
     yield Table(
         "normalised_scores",
-        "Human-normalised training scores",
-        "0% is random play and 100% a human (Wang et al. 2016); games without those scores are "
-        "left out. Memento's scores include its start score.",
+        "Normalised scores",
+        "On Atari, 0 is random play and 1 a human (Wang et al. 2016); games without those scores "
+        "are left out. On Procgen they are R_min and R_max (Cobbe et al. 2020). Training is its "
+        "last tenth, and evaluation the last one. Memento's scores include its start score.",
         pd.DataFrame(
-            {"Variant": variant.label} | _shown(scores)
+            {"Variant": variant.label, "Phase": phase} | _shown(summary, unit="")
             for variant in study.variants
-            if (scores := normalised_scores(variant))
+            for phase, scores in _final_scores(variant.scored_runs).items()
+            if (summary := normalised.aggregate(scores, groups))
         ),
     )
+
+
+def _final_scores(runs: Sequence[Run]) -> dict[str, dict[Run, float]]:
+    return {
+        "training": {run: run.score for run in runs if run.score is not None},
+        "evaluation": {run: run.metrics["eval_average_return"].iloc[-1] for run in runs},
+    }
 
 
 def detail_tables(study: Study) -> Iterator[Table]:
@@ -221,6 +234,11 @@ def plots(study: Study, comparisons: Sequence[Comparison]) -> Iterator[Plot]:
     ):
         caption = "A line per run, broken where no episode ended. Memento's start score counts."
         yield plot(name, title, caption, figures.learning_curves, study, metric)
+
+    caption = (
+        "The mean over games and seeds: solid on training levels, dashed on evaluation levels."
+    )
+    yield plot("procgen_score", "Normalised Procgen score", caption, figures.procgen_curves, study)
 
     own = [run for run in study.runs if run not in study.forked_from]
     runs, note = examples([run for run in own if run.memento] or own)

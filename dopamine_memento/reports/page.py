@@ -12,6 +12,7 @@ from dopamine_memento.interfaces import State
 from dopamine_memento.reports import contents
 from dopamine_memento.reports.comparisons import compare
 from dopamine_memento.reports.figures.style import NothingToDrawError
+from dopamine_memento.reports.normalised import GameGroups, check_groups
 from dopamine_memento.reports.study import Study
 from dopamine_memento.training.run_directory import check_unclaimed
 
@@ -21,13 +22,17 @@ _SIGNATURE = '<meta name="generator" content="dopamine_memento">'
 _DPI = 110
 
 
-def write_report(base_dir: str | Path, baseline: str | Path | None = None) -> Path:
+def write_report(
+    base_dir: str | Path, baseline: str | Path | None = None, game_groups: GameGroups = ()
+) -> Path:
     """Reports on the run, experiment or folder of them in `base_dir`, and returns the page.
 
     `baseline` is a run of the variant that the others are compared with. By default that is the
     parent of the Memento runs, or else the variant from which the others depart least.
+    `game_groups`, pairs of a weight and games, add a weighted mean to the normalised scores.
     """
     study = Study(base_dir, baseline)
+    check_groups(game_groups, study.games)
     page, folder = study.path / PAGE, study.path / _FILES
     _clear_earlier_report(page, folder)
     comparisons = compare(study)
@@ -38,7 +43,9 @@ def write_report(base_dir: str | Path, baseline: str | Path | None = None) -> Pa
         name=study.name,
         folder=_FILES,
         opening=contents.opening(study, comparisons),
-        summary_tables=_save_tables(list(contents.summary_tables(study, comparisons)), folder),
+        summary_tables=_save_tables(
+            list(contents.summary_tables(study, comparisons, game_groups)), folder
+        ),
         plots=[s for plot in contents.plots(study, comparisons) if (s := _save_plot(plot, folder))],
         detail_tables=_save_tables(list(contents.detail_tables(study)), folder),
     )

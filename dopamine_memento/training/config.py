@@ -124,19 +124,22 @@ def _as_list(items: Any) -> list[Any]:
 
 
 def _resolve(statements: Iterable[Statement]) -> tuple[list[str], dict[Key, Any]]:
-    imports, macros, bindings, mentioned = [], {}, {}, set()
+    imports, macros, bindings, mentioned, origins = [], {}, {}, set(), []
     for statement in statements:
         match statement:
             case Import(module):
                 imports.append(module)
                 continue
-            case Macro(name, value):
+            case Macro(name, value, preset):
                 macros[name] = value
+                origins.append((name, preset))
             case Binding(key, value):
                 bindings[key] = value
         mentioned |= {_macro_name(item) for item in gin_config.iterate_references(value)}
-    for name in macros:
-        if name not in mentioned:
+    # A shipped preset serves several agents, each of which reads only some of its macros.
+    presets_in_use = {preset for name, preset in origins if preset and name in mentioned}
+    for name, preset in origins:
+        if name not in mentioned and preset not in presets_in_use:
             nearest = suggest(name, filter(None, mentioned))
             raise UserError(f"The macro {name} would have no effect: nothing uses it.{nearest}")
     return imports, {key: _substitute(value, macros) for key, value in bindings.items()}

@@ -38,6 +38,7 @@ class Import(NamedTuple):
 class Macro(NamedTuple):
     name: str
     value: Any
+    preset: Path | None  # The shipped file that sets it, if one does.
 
 
 class Binding(NamedTuple):
@@ -111,7 +112,9 @@ def _interpret(statement: Any, including: tuple[Path, ...]) -> Iterator[Statemen
         if parameter:
             yield Binding(parse_key((scope, selector, parameter)), value)
         else:
-            yield Macro(f"{scope}/{selector}".removeprefix("/"), value)
+            shipped = including and including[-1].is_relative_to(SHIPPED.resolve())
+            name = f"{scope}/{selector}".removeprefix("/")
+            yield Macro(name, value, including[-1] if shipped else None)
 
 
 def _explain(error: Exception) -> str:

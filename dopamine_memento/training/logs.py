@@ -27,7 +27,11 @@ def episode_row(phase: str, iteration: int, episode: Episode) -> State:
         "length": episode.length,
         "terminated": episode.terminated,
     }
-    return row | {"score_wraps": episode.score_wraps} if episode.score_wraps else row
+    if episode.level is not None:
+        row["level"] = episode.level
+    if episode.score_wraps:
+        row["score_wraps"] = episode.score_wraps
+    return row
 
 
 def phase_metrics(phase: str, episodes: Sequence[State], steps: int, seconds: float) -> State:

@@ -4,12 +4,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from dopamine_memento.interfaces import Agent, Episode, VectorEnv
+from dopamine_memento.interfaces import Actor, Episode, VectorEnv
 from dopamine_memento.rewards.transforms import RewardChain
 
 
 def train_rounds(
-    envs: VectorEnv, agent: Agent, rewards: RewardChain
+    envs: VectorEnv, agent: Actor, rewards: RewardChain
 ) -> Iterator[tuple[int, list[Episode]]]:
     """Yields each round's agent steps and finished episodes. Between rounds, all can be saved."""
     step = envs.current_step()

@@ -80,6 +80,7 @@ class RunDirectory:
         self.interference = self.path / "interference.json"
         self.tensorboard = self.path / "tensorboard"
         self.checkpoints = self.path / "checkpoints"
+        self.policies = self.path / "policies"
         self.best_plateau = self.path / "best_plateau.npz"
         self.inherited = self.path / "inherited"
 
@@ -104,6 +105,14 @@ class RunDirectory:
         """A Memento run's start states; none for any other run."""
         count = (self.read_manifest()["memento"] or {}).get("num_start_states", 0)
         return [self.start_state_path(number) for number in range(count)]
+
+    def policy_path(self, iteration: int) -> Path:
+        return self.policies / f"iteration-{iteration:06d}"
+
+    def kept_policies(self) -> list[int]:
+        """The iterations after which the weights were kept."""
+        paths = self.policies.glob("iteration-" + "[0-9]" * 6)
+        return sorted(int(path.name.removeprefix("iteration-")) for path in paths)
 
     def start_state_path(self, number: int) -> Path:
         return self.inherited / f"start_state_{number:03d}.npz"

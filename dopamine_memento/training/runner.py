@@ -18,6 +18,7 @@ from dopamine_memento.training.loop import train_rounds
 from dopamine_memento.training.run_directory import RunDirectory, read_rows
 from dopamine_memento.training.setup import Setup, Stream
 from dopamine_memento.training.stopping import stop_requests
+from dopamine_memento.training.weights import save_weights
 
 
 class Tracker(Stateful, Protocol):
@@ -33,6 +34,7 @@ class Progress:
     iterations: int = 0
     steps: int = 0
     seconds: float = 0.0  # Of training alone.
+    check_passed: bool = False
     # Of the iteration under way:
     first_step: int = 0
     first_second: float = 0.0
@@ -72,6 +74,8 @@ class Runner:
                 self._run_iteration(log)
         if not self._setup.agent.updates:
             say("The run ended before the agent's first update, so it has learned nothing.")
+        if self._setup.check:
+            say(self._setup.check.verdict(read_rows(self._directory.metrics)[-1]))
 
     @property
     def _parts(self) -> dict[str, Stateful]:
@@ -111,6 +115,8 @@ class Runner:
 
     def _ended_by(self) -> str | None:
         progress, settings = self._progress, self._settings
+        if progress.check_passed:
+            return "learning_check"
         # A round takes at most one step a lane.
         if progress.steps + settings.num_envs > (settings.step_budget or np.inf):
             return "step_budget"
@@ -124,7 +130,8 @@ class Runner:
         progress, agent = self._progress, self._setup.agent
         episodes = progress.episodes + evaluated
         steps, seconds = progress.steps, progress.seconds
-        self._progress = Progress(progress.iterations + 1, steps, seconds, steps, seconds)
+        passed = bool(self._setup.check and self._setup.check.passes(eval_metrics))
+        self._progress = Progress(progress.iterations + 1, steps, seconds, passed, steps, seconds)
         summary = agent.pop_summary()
         sampling = summary.pop("sampling", None)
         metrics = {
@@ -148,6 +155,9 @@ class Runner:
         log.write(metrics, episodes, sampling)
         for tracker in self._trackers.values():
             tracker.end_iteration()
+        period = self._settings.keep_policy_period
+        if period and self._progress.iterations % period == 0:
+            save_weights(self._directory.policy_path(progress.iterations), self._setup.weights)
         self._save()
         self._announce(metrics, episodes)
 
@@ -218,5 +228,5 @@ class Runner:
         )
         if any("score_wraps" in episode for episode in episodes):
             say("The game's score counter rolled over; returns hold the true score.")
-        if "ended_by" in metrics:
+        if metrics.get("ended_by", "").endswith("_budget"):
             say(f"Training ends here: its {metrics['ended_by'].replace('_', ' ')} is spent.")

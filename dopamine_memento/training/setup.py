@@ -10,7 +10,7 @@ import gymnasium
 from annotated_types import Ge, Le
 
 from dopamine_memento.agents import create_agent
-from dopamine_memento.envs import tasks  # noqa: F401 (registers its gin names)
+from dopamine_memento.envs import procgen, tasks  # noqa: F401 (registers their gin names)
 from dopamine_memento.envs.atari import create_atari_environment
 from dopamine_memento.envs.gym import GymGame
 from dopamine_memento.envs.lane import LaneSettings
@@ -25,8 +25,9 @@ from dopamine_memento.interfaces import (
     Tree,
 )
 from dopamine_memento.messages import UserError
-from dopamine_memento.rewards import cts  # noqa: F401 (registers its gin names)
+from dopamine_memento.rewards import cts, no_op  # noqa: F401 (registers their gin names)
 from dopamine_memento.rewards.transforms import RewardChain, TransformFactory
+from dopamine_memento.training.learning_check import LearningCheck
 
 _LaneCount = Annotated[int, Ge(1), Le(4096)]
 
@@ -36,7 +37,9 @@ RESUMABLE_BINDINGS = (
     "Runner.step_budget",
     "Runner.time_budget_seconds",
     "Runner.num_workers",
+    "Runner.keep_policy_period",
     "ReplayBuffer.frames_on_device",
+    "PPOAgent.frames_on_device",
 )
 
 
@@ -69,6 +72,9 @@ class RunSettings:
     num_workers: CountOrZero | None = None
     step_budget: Count | None = None
     time_budget_seconds: Positive | None = None
+    # Every so many iterations, the weights are kept for good.
+    keep_policy_period: Count | None = None
+    learning_check: Callable[[], LearningCheck] | None = None
 
     def __post_init__(self) -> None:
         for name in ("training_steps", "step_budget"):
@@ -108,6 +114,9 @@ class Setup:
     def __init__(self, stage: int = 0, skip_exploration: bool = False) -> None:
         self.stage = stage
         self.settings = settings = create_runner()
+        self.check = settings.learning_check() if settings.learning_check else None
+        if self.check and not settings.evaluation_steps:
+            raise UserError("Runner.learning_check needs evaluation; see create_runner.schedule.")
         self.game = _create_game(settings)
         spec = self.game.spec
         context = AgentContext(spec, settings.num_envs, self.seed(Stream.AGENT), skip_exploration)
@@ -128,12 +137,12 @@ class Setup:
     def seed(self, stream: Stream, number: int = 0) -> list[int]:
         return [self.settings.seed, self.stage, int(stream), number]
 
-    def open_training_envs(self) -> EnvPool:
+    def open_training_envs(self, num_lanes: int | None = None) -> EnvPool:
         lane = self._lane_settings(capture_plateaus=True)
-        return EnvPool(lane, self.settings.num_envs, self.settings.num_workers)
+        return EnvPool(lane, num_lanes or self.settings.num_envs, self.settings.num_workers)
 
     def open_evaluation_envs(self) -> EnvPool:
-        lane = self._lane_settings()
+        lane = self._lane_settings(for_evaluation=True)
         return EnvPool(lane, self.settings.num_eval_envs, self.settings.num_workers)
 
     def open_trial_envs(self, num_lanes: int, max_steps: int) -> EnvPool:
@@ -141,6 +150,6 @@ class Setup:
         lane = dataclasses.replace(self._lane_settings(), max_episode_steps=max_steps)
         return EnvPool(lane, num_lanes, num_workers=0)
 
-    def _lane_settings(self, capture_plateaus: bool = False) -> LaneSettings:
+    def _lane_settings(self, **purpose: bool) -> LaneSettings:
         limit = self.settings.max_steps_per_episode
-        return LaneSettings(self.game, self.agent.stack_size, limit, capture_plateaus)
+        return LaneSettings(self.game, self.agent.stack_size, limit, **purpose)

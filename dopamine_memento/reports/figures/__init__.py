@@ -1,6 +1,6 @@
 """The paper's figures. Each function returns a Matplotlib figure, whose `numbers` it shows."""
 
-from dopamine_memento.reports.figures.curves import learning_curves
+from dopamine_memento.reports.figures.curves import learning_curves, procgen_curves
 from dopamine_memento.reports.figures.experiment import experiment_curves
 from dopamine_memento.reports.figures.improvement import improvement_bars, improvement_curves
 from dopamine_memento.reports.figures.interference import (
@@ -18,6 +18,7 @@ __all__ = [
     "interference_traces",
     "launch_screens",
     "learning_curves",
+    "procgen_curves",
     "sampling_shares",
     "score_trajectories",
 ]

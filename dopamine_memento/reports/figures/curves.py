@@ -1,12 +1,13 @@
-"""Learning curves for each game and seed: the paper's Figures 1, 9, 10 and 15."""
+"""Learning curves for each game and seed (the paper's Figures 1, 9, 10 and 15), and over all."""
 
 import numpy as np
 import pandas as pd
 from matplotlib.lines import Line2D
 
 from dopamine_memento.reports.figures import style
+from dopamine_memento.reports.normalised import normalise
 from dopamine_memento.reports.results import Run
-from dopamine_memento.reports.study import Study
+from dopamine_memento.reports.study import Study, Variant
 
 _TITLES = {
     "train_average_return": "Mean training return",
@@ -69,5 +70,51 @@ def learning_curves(study: Study, metric: str = "train_average_return") -> style
         axes.set(title=style.plain(game), xlabel="Frames")
         style.frames_axis(axes)
     chart.supylabel(_TITLES[metric], fontsize="medium")
+    style.legend_below(chart, legend)
+    return chart
+
+
+def _mean_normalised(variant: Variant, metric: str) -> pd.Series:
+    """Of finished runs. One that a budget ended early keeps its last score."""
+    runs = variant.scored_runs
+    scores = pd.concat(
+        [pd.Series(normalise(r, r.metrics[metric].to_numpy())) for r in runs], axis=1
+    )
+    by_game = scores.ffill().set_axis([run.game for run in runs], axis=1).T.groupby(level=0)
+    return by_game.mean(skipna=False).mean(skipna=False)
+
+
+def procgen_curves(study: Study) -> style.Chart:
+    """The competition's score against steps, for agents that play from the start of a level."""
+    variants = [
+        variant
+        for variant in study.variants
+        if variant.scored_runs
+        and variant.runs[0].manifest["suite"] == "procgen"
+        and not variant.runs[0].memento
+    ]
+    curves = {
+        variant: pd.DataFrame(
+            {
+                "variant": variant.label,
+                "agent_steps": max(
+                    (r.metrics["agent_steps"] for r in variant.scored_runs), key=len
+                ),
+                "training": _mean_normalised(variant, "train_average_return"),
+                "evaluation": _mean_normalised(variant, "eval_average_return"),
+            }
+        )
+        for variant in variants
+    }
+    numbers = pd.concat([pd.DataFrame(), *curves.values()])
+    chart, (axes,) = style.panels(numbers, min(1, len(curves)), 1, 8, 4.5)
+    legend = {}
+    for variant, curve in curves.items():
+        colour = style.colour(study.variants.index(variant))
+        for levels, line in (("training", ".-"), ("evaluation", ".--")):
+            label = style.plain(f"{variant.label}, {levels} levels")
+            (legend[label],) = axes.plot(curve["agent_steps"], curve[levels], line, color=colour)
+    axes.set(xlabel="Steps", ylabel="Mean normalised score")
+    style.frames_axis(axes)
     style.legend_below(chart, legend)
     return chart

@@ -48,7 +48,7 @@ def identity_epsilon(decay_period: int, step: int, warmup_steps: int, epsilon: f
 
 
 @dataclasses.dataclass(frozen=True)
-class _ValueConfig:
+class _ValueSettings:
     """Periods and `min_replay_history` are in agent steps, summed over all lanes."""
 
     network: torsos.TorsoFactory = torsos.NatureTorso
@@ -117,7 +117,7 @@ class _ValueConfig:
 
 @gin.configurable
 @dataclasses.dataclass(frozen=True)
-class JaxDQNAgent(_ValueConfig):
+class JaxDQNAgent(_ValueSettings):
     loss_type: Literal["mse", "huber"] | Callable[[], ValueLoss] = "mse"
 
     def _loss(self) -> ValueLoss:
@@ -131,7 +131,7 @@ class JaxDQNAgent(_ValueConfig):
 
 @gin.configurable
 @dataclasses.dataclass(frozen=True)
-class JaxRainbowAgent(_ValueConfig):
+class JaxRainbowAgent(_ValueSettings):
     """C51 with uniform replay and a horizon of 1; Rainbow with priorities and a horizon of 3."""
 
     replay_scheme: _ReplayScheme = "prioritized"

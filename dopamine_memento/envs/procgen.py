@@ -1,0 +1,109 @@
+"""The 16 Procgen games (Cobbe et al. 2020), through envpool."""
+
+import dataclasses
+import functools
+import importlib
+import re
+import sys
+from typing import Annotated, Any, Literal
+
+import gin
+import numpy as np
+from annotated_types import Ge, Lt
+
+from dopamine_memento.envs.games import PROCGEN_GAMES
+from dopamine_memento.envs.replayed import ReplayedEmulator
+from dopamine_memento.interfaces import EnvSpec, Outcome
+from dopamine_memento.messages import UserError, suggest
+
+# Level seeds are 32-bit integers.
+_ALL_LEVELS = range(2**31 - 1)
+_Level = Annotated[int, Ge(0), Lt(len(_ALL_LEVELS))]
+
+
+@functools.cache
+def _envpool() -> Any:
+    # Envpool imports JAX, if it can, for an interface that is not used here. Workers must not.
+    hide_jax = "jax" not in sys.modules
+    if hide_jax:
+        sys.modules["jax"] = None  # type: ignore[assignment]
+    try:
+        envpool = importlib.import_module("envpool")
+        envpool.make_spec("CoinrunEasy-v0")
+    except ImportError as error:
+        if "Qt" in str(error):
+            remedy = "Qt 5. Install it with `apt-get install --no-install-recommends libqt5gui5`"
+        else:
+            remedy = "envpool. In this project's folder, run `pip install '.[procgen]'`"
+        raise UserError(f"Procgen needs {remedy}. ({error})") from None
+    finally:
+        if hide_jax:
+            del sys.modules["jax"]
+    return envpool
+
+
+@dataclasses.dataclass(frozen=True)
+class ProcgenGame:
+    spec: EnvSpec
+    task: str
+    training_levels: range
+    evaluation_levels: range
+
+    def open(self, rng: np.random.Generator, for_evaluation: bool = False) -> "ProcgenEmulator":
+        levels = self.evaluation_levels if for_evaluation else self.training_levels
+        return ProcgenEmulator(self.task, levels, rng)
+
+
+@gin.configurable(module="procgen_lib")
+def create_procgen_environment(
+    game_name: str = "coinrun",
+    num_levels: _Level = 0,
+    start_level: _Level = 0,
+    distribution_mode: Literal["easy", "hard"] = "easy",
+    evaluation_levels: Literal["all", "training"] = "all",
+) -> ProcgenGame:
+    """Training draws from `num_levels` levels from `start_level` on; 0 means all of them."""
+    game = re.sub(r"^procgen|-v\d+$|[^a-z]", "", game_name.lower())
+    if game not in PROCGEN_GAMES:
+        raise UserError(
+            f"create_procgen_environment.game_name: there is no Procgen game {game_name!r}."
+            + suggest(game, PROCGEN_GAMES)
+        )
+    levels = _ALL_LEVELS[start_level:][: num_levels or None]
+    spec = EnvSpec("procgen", game, f"envpool {_envpool().__version__}", (64, 64, 3), "uint8", 15)
+    task = f"{game.title()}{distribution_mode.title()}-v0"
+    return ProcgenGame(spec, task, levels, _ALL_LEVELS if evaluation_levels == "all" else levels)
+
+
+class ProcgenEmulator(ReplayedEmulator):
+    """Each episode is a new pool of one level, which takes about a millisecond to make.
+
+    So the lane's own generator chooses the levels, and any moment can be restored by replay.
+    """
+
+    def __init__(self, task: str, levels: range, rng: np.random.Generator) -> None:
+        super().__init__(rng)
+        self._task = task
+        self._levels = levels
+
+    def level(self) -> int:
+        return self._seed
+
+    def screenshot(self) -> np.ndarray:
+        return self._frame.copy()
+
+    def _draw_seed(self) -> int:
+        return self._levels[self._rng.integers(len(self._levels))]
+
+    def _begin(self, seed: int) -> np.ndarray:
+        self._pool = _envpool().make_gymnasium(
+            self._task, num_envs=1, seed=0, channel_first=False, num_levels=1, start_level=seed
+        )
+        return self._pool.reset()[0][0]
+
+    def _advance(self, action: int) -> Outcome:
+        frames, rewards, terminated, truncated, _ = self._pool.step(np.array([action], np.int32))
+        return Outcome(frames[0], float(rewards[0]), bool(terminated[0]), bool(truncated[0]))
+
+    def _reseed(self, seed: int) -> None:
+        """A level is deterministic."""
