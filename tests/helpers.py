@@ -10,7 +10,10 @@ from dopamine_memento.envs.gym import GymGame
 from dopamine_memento.envs.lane import LaneSettings
 from dopamine_memento.envs.pool import EnvPool
 from dopamine_memento.interfaces import Step
+from dopamine_memento.training.config import Config
+from dopamine_memento.training.loop import train_rounds
 from dopamine_memento.training.run_directory import RunDirectory, read_rows
+from dopamine_memento.training.setup import Setup
 
 SMALL_RAINBOW = ["atari/rainbow.gin", "atari/small.gin"]
 
@@ -52,8 +55,38 @@ def task_bindings(task, agent="JaxDQNAgent", **overrides):
         f"{agent}.min_replay_history = 200",
         f"{agent}.target_update_period = 160",
         f"{agent}.epsilon_decay_period = 1000",
-        *(f"{key.replace('__', '.')} = {value!r}" for key, value in overrides.items()),
+        *_as_bindings(overrides),
     ]
+
+
+def started(bindings, files=()):
+    """An agent, and the generator of its training rounds."""
+    with Config().extend(files, bindings).active():
+        setup = Setup()
+    setup.agent.allocate(0)
+    envs = setup.open_training_envs()
+    setup.agent.observe(envs.restart([0]), np.zeros(envs.num_lanes))
+    return setup.agent, train_rounds(envs, setup.agent, setup.rewards)
+
+
+def policy_bindings(task, agent="ppo", **overrides):
+    """The same for PPO or PPG."""
+    return [
+        *task_bindings(task)[:7],
+        "create_optimizer.learning_rate = 3e-3",
+        f"create_agent.agent_name = '{agent}'",
+        "PPOAgent.network = @MLPTorso",
+        "MLPTorso.hidden_units = (32,)",
+        "PPOAgent.rollout_steps = 16",
+        "PPOAgent.minibatch_size = 64",
+        "PPOAgent.gamma = 0.8",
+        *(["AuxiliaryPhase.period_rollouts = 4"] if agent == "ppg" else []),
+        *_as_bindings(overrides),
+    ]
+
+
+def _as_bindings(overrides):
+    return [f"{key.replace('__', '.')} = {value!r}" for key, value in overrides.items()]
 
 
 def open_pool(game, num_lanes=1, stack_size=1, limit=1000, num_workers=0):

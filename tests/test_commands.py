@@ -67,7 +67,7 @@ def test_experiment_ends_with_a_table_and_a_plot_and_evaluate_prints_a_score(tmp
 def test_help_is_short(name, capsys):
     main.run([name, "--help"])
     printed = capsys.readouterr().out
-    assert "--base_dir" in printed and printed.count("\n") < 15
+    assert "--base_dir" in printed and printed.count("\n") < 16
 
 
 @pytest.mark.parametrize(

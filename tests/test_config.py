@@ -119,6 +119,28 @@ def test_every_shipped_file_parses_over_a_complete_one():
         assert Config().extend(["atari/rainbow.gin", name]).bindings
 
 
+@pytest.mark.parametrize(
+    ("variant", "changes"),
+    [
+        ("twice_as_long", {"Runner.num_iterations": 400}),
+        ("double_capacity", {"create_torso.width": 2}),
+        ("horizon_1", {"JaxRainbowAgent.update_horizon": 1}),
+        ("horizon_3", {}),
+        ("horizon_10", {"JaxRainbowAgent.update_horizon": 10}),
+        ("random_weights", {"Memento.weights": "random"}),
+        ("many_start_states", {"Memento.weights": "parent", "Memento.start_states": "all"}),
+    ],
+)
+def test_a_variant_changes_only_what_it_says(variant, changes):
+    varied = Config().extend(["atari/rainbow.gin", f"variants/{variant}.gin"])
+    assert varied == Config().extend(["atari/rainbow.gin"]).set(changes)
+
+
+def test_a_preset_that_nothing_reads_is_refused():
+    with pytest.raises(UserError, match="would have no effect"):
+        Config().extend(["gym/dqn.gin", "atari/small.gin"])
+
+
 def test_the_gymnasium_file_trains_cartpole(tmp_path):
     train(tmp_path, ["gym/dqn.gin"], ["Runner.num_iterations = 4", "Runner.num_workers = 0"])
     assert max(row["eval_average_return"] for row in results(tmp_path)[0]) > 100  # Random: 22.

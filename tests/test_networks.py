@@ -1,3 +1,4 @@
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -5,6 +6,7 @@ import pytest
 
 from dopamine_memento import devices
 from dopamine_memento.networks import torsos
+from dopamine_memento.networks.convolutions import max_pool
 from dopamine_memento.training.config import Config
 from dopamine_memento.training.setup import Setup
 
@@ -76,3 +78,13 @@ def test_impala_has_the_published_shape():
     shapes = jax.eval_shape(torsos.ImpalaTorso().init, jax.random.key(0), jnp.zeros((1, 64, 64, 3)))
     convolutions = 448 + 4 * 2320 + 4640 + 4 * 9248 + 5 * 9248
     assert count(shapes) == convolutions + (8 * 8 * 32 + 1) * 256
+
+
+@pytest.mark.parametrize("size", [(8, 8), (7, 10), (1, 3)])
+def test_max_pool_equals_flaxs_in_value_and_gradient_even_on_ties(size):
+    x = jax.random.randint(jax.random.key(0), (2, *size, 3), -2, 2).astype(float)
+    ours, our_gradient = jax.vjp(max_pool, x)
+    theirs, their_gradient = jax.vjp(lambda x: nn.max_pool(x, (3, 3), (2, 2), "SAME"), x)
+    np.testing.assert_array_equal(ours, theirs)
+    weights = jax.random.normal(jax.random.key(1), ours.shape)
+    np.testing.assert_allclose(our_gradient(weights)[0], their_gradient(weights)[0], atol=1e-6)

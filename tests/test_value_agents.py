@@ -5,20 +5,8 @@ import pytest
 from dopamine_memento import devices, train
 from dopamine_memento.agents.value_agent import compile_updates
 from dopamine_memento.agents.value_settings import linearly_decaying_epsilon
-from dopamine_memento.training.config import Config
-from dopamine_memento.training.loop import train_rounds
-from dopamine_memento.training.setup import Setup
 from dopamine_memento.training.stored_run import StoredRun
-from tests.helpers import task_bindings
-
-
-def started(bindings, files=()):
-    with Config().extend(files, bindings).active():
-        setup = Setup()
-    setup.agent.allocate(0)
-    envs = setup.open_training_envs()
-    setup.agent.observe(envs.restart([0]), np.zeros(envs.num_lanes))
-    return setup.agent, train_rounds(envs, setup.agent, setup.rewards)
+from tests.helpers import started, task_bindings
 
 
 @pytest.mark.parametrize(
