@@ -12,6 +12,7 @@ _MODULE_OF = {
     "run_experiment": "experiment",
     "measure_interference": "interference.measure",
     "write_report": "reports.page",
+    "benchmark": "benchmarks.suite",
     "UserError": "messages",
 }
 __all__ = list(_MODULE_OF)

@@ -67,7 +67,8 @@ def test_experiment_ends_with_a_table_and_a_plot_and_evaluate_prints_a_score(tmp
 def test_help_is_short(name, capsys):
     main.run([name, "--help"])
     printed = capsys.readouterr().out
-    assert "--base_dir" in printed and printed.count("\n") < 16
+    assert all(f"--{flag}" in printed for flag in COMMANDS[name].flag_names)
+    assert printed.count("\n") < 16
 
 
 @pytest.mark.parametrize(

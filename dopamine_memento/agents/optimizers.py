@@ -23,8 +23,13 @@ def create_optimizer(
     beta2: _Decay = 0.999,
     eps: Positive = 1.5e-4,
     centered: bool = False,
+    learning_rate_scale: Positive = 1.0,
 ) -> optax.GradientTransformation:
-    """`beta2` is also RMSProp's decay. RMSProp starts as TensorFlow 1's did, which DQN used."""
+    """`beta2` is also RMSProp's decay. RMSProp starts as TensorFlow 1's did, which DQN used.
+
+    `learning_rate_scale` lets one override adjust the different rates of several agents.
+    """
+    learning_rate *= learning_rate_scale
     if name == "rmsprop":
         return optax.rmsprop(
             learning_rate, beta2, eps, initial_scale=1.0, eps_in_sqrt=True, centered=centered

@@ -36,6 +36,12 @@ def default_num_workers() -> int:
     return cores if cores <= 4 else cores - 2
 
 
+def child_environment(**variables: str) -> dict[str, str]:
+    """For a new interpreter that must find the modules that this one does."""
+    search_path = [*map(os.path.abspath, sys.path), str(Path(__file__).parents[2])]
+    return os.environ | variables | {"PYTHONPATH": os.pathsep.join(search_path)}
+
+
 class _InProcess:
     """A lane group in this process, for `num_workers=0`."""
 
@@ -61,14 +67,13 @@ class _Worker:
         self._socket.settimeout(_REPLY_TIMEOUT_SECONDS)
         self._replies = self._socket.makefile("rb")
         descriptors = (theirs.fileno(), memory_descriptor)
-        search_path = [*map(os.path.abspath, sys.path), str(Path(__file__).parents[2])]
         with theirs:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", LaneGroup.__module__, str(os.getpid())]
                 + [str(descriptor) for descriptor in descriptors],
                 pass_fds=descriptors,
                 stdin=subprocess.DEVNULL,
-                env=os.environ | _WORKER_ENVIRONMENT | {"PYTHONPATH": os.pathsep.join(search_path)},
+                env=child_environment(**_WORKER_ENVIRONMENT),
                 start_new_session=True,  # Ctrl-C is for the parent, which saves before it stops.
             )
 

@@ -20,6 +20,9 @@ _FLAGS: dict[str, tuple[Callable[..., object], object, str]] = {
     "iteration": (flags.DEFINE_integer, None, "Play the policy kept at this iteration."),
     "level": (flags.DEFINE_integer, None, "The Procgen level to play."),
     "game_groups": (flags.DEFINE_multi_string, [], "WEIGHT:GAME,GAME for the mean. Repeatable."),
+    "groups": (flags.DEFINE_list, [], "Which groups to time, such as emulator,cts (default all)."),
+    "games": (flags.DEFINE_list, ["Breakout"], "Atari games, with commas (default Breakout)."),
+    "seconds": (flags.DEFINE_float, 10, "Roughly how long to measure each rate (default 10)."),
     "baseline": (flags.DEFINE_string, None, "A run of the variant to compare the others with."),
 }
 
@@ -85,6 +88,13 @@ def _report(values: flags.FlagValues) -> None:
     print(f"Report: {dopamine_memento.write_report(values.base_dir, values.baseline, groups)}")
 
 
+def _benchmark(values: flags.FlagValues) -> None:
+    from dopamine_memento.reports.statistics import format_number
+
+    table = dopamine_memento.benchmark(values.groups, values.games, values.seconds)
+    print(table.to_string(index=False, na_rep="", float_format=format_number))
+
+
 _GIN_FLAGS = ("base_dir", "gin_files", "gin_bindings")
 
 COMMANDS = {
@@ -115,5 +125,8 @@ COMMANDS = {
         "Writes report.html for a run, an experiment or a folder of them.",
         ("base_dir", "baseline", "game_groups"),
         _report,
+    ),
+    "benchmark": Command(
+        "Times the product on this machine.", ("groups", "games", "seconds"), _benchmark
     ),
 }

@@ -34,7 +34,7 @@ def _parse(name: str, command: Command, arguments: Sequence[str]) -> flags.FlagV
         raise UserError(f"{error} (see `dopamine-memento {name} --help`)") from None
     if stray:
         raise UserError(f"Unexpected argument {stray[0]!r}. Each value needs its own flag.")
-    if not values.base_dir:
+    if "base_dir" in values and not values.base_dir:
         raise UserError("--base_dir is required.")
     return values
 

@@ -1,0 +1,68 @@
+"""Runs each group of measurements in a new process, so that none warms or burdens the next."""
+
+import json
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+import pandas as pd
+
+from dopamine_memento import devices
+from dopamine_memento.benchmarks import commands, parts
+from dopamine_memento.benchmarks.timing import Row
+from dopamine_memento.envs.atari import create_atari_environment
+from dopamine_memento.envs.pool import child_environment
+from dopamine_memento.messages import UserError, say
+
+_ON_EVERY_GAME = (parts.emulator, commands.published)
+_ON_THE_FIRST_GAME = (
+    parts.replay,
+    parts.learner,
+    commands.other_agents,
+    commands.procgen,
+    parts.cts,
+    commands.analysis,
+    parts.full_buffer,
+    commands.start_up,
+)
+GROUPS = {measure.__name__: measure for measure in (*_ON_EVERY_GAME, *_ON_THE_FIRST_GAME)}
+
+
+def benchmark(
+    groups: Sequence[str] = (), games: Sequence[str] = ("Breakout",), seconds: float = 10
+) -> pd.DataFrame:
+    """Times the named groups, or all. `seconds` is roughly how long each rate is measured for."""
+    if unknown := [name for name in groups if name not in GROUPS]:
+        raise UserError(f"There is no group {unknown[0]!r}; choose from {', '.join(GROUPS)}.")
+    if not games or not seconds >= 1:
+        raise UserError("A benchmark needs at least one game and one second.")
+    games = [create_atari_environment(name).spec.game for name in games]
+    rows = []
+    for name in groups or GROUPS:
+        for game in games if GROUPS[name] in _ON_EVERY_GAME else games[:1]:
+            say(f"Timing {name} on {game}.")
+            rows += _measure_apart(name, game, seconds)
+    table = pd.DataFrame(rows, columns=Row._fields).astype({"limit": float})
+    return table.assign(ratio=table["value"] / table["limit"])
+
+
+def _measure_apart(name: str, game: str, seconds: float) -> list[Row]:
+    with tempfile.TemporaryDirectory() as scratch:
+        arguments = [sys.executable, "-P", "-m", __name__, name, game, str(seconds), scratch]
+        # Dopamine may need the accelerator's memory beside us.
+        environment = child_environment(XLA_PYTHON_CLIENT_PREALLOCATE="false")
+        child = subprocess.run(arguments, env=environment, capture_output=True, text=True)
+        if child.returncode:
+            cause = child.stderr.strip().rpartition("\n")[2] or f"exit code {child.returncode}"
+            raise UserError(f"Timing {name} failed: {cause}\n{child.stderr}")
+        device, rows = json.loads(child.stdout.splitlines()[-1])
+    say(f"  on {device}")
+    return [Row(*row) for row in rows]
+
+
+if __name__ == "__main__":
+    _group, _game, _seconds, _scratch = sys.argv[1:]
+    _rows = list(GROUPS[_group](_game, float(_seconds), Path(_scratch)))
+    print(json.dumps([devices.describe_device(), _rows]))
