@@ -8,7 +8,7 @@ from typing import Any
 
 _MODULE_OF = {
     "train": "runs",
-    "evaluate": "runs",
+    "evaluate": "scoring",
     "run_experiment": "experiment",
     "measure_interference": "interference.measure",
     "write_report": "reports.page",

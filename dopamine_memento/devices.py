@@ -1,5 +1,7 @@
 """The few places where the CPU and accelerators want different treatment."""
 
+import ctypes
+import platform
 from collections.abc import Callable
 from pathlib import Path
 
@@ -25,6 +27,12 @@ def fits_on_accelerator(num_bytes: int) -> bool:
     if not stats or "bytes_limit" not in stats:
         return False
     return num_bytes < _STORAGE_SHARE * (stats["bytes_limit"] - stats["bytes_in_use"])
+
+
+def release_free_memory() -> None:
+    """Glibc keeps 200 MB that the compiler has freed, which would take a full run past 8 GB."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def describe_device() -> str:

@@ -16,17 +16,18 @@ from dopamine_memento.memento.stages import Experiment
 from dopamine_memento.messages import UserError, say
 from dopamine_memento.reports.figures import experiment_curves
 from dopamine_memento.reports.page import PAGE, write_report
-from dopamine_memento.reports.results import ExperimentResult, Run
+from dopamine_memento.reports.results import ExperimentResult
 from dopamine_memento.runs import train_with
 from dopamine_memento.training.config import Config
 from dopamine_memento.training.evaluation import PolicyFactory, play_episodes
+from dopamine_memento.training.progress import Progress
 from dopamine_memento.training.run_directory import (
     ExperimentLayout,
     RunDirectory,
     check_unclaimed,
     locked,
 )
-from dopamine_memento.training.setup import Setup, Stream
+from dopamine_memento.training.setup import RunSettings, Setup, Stream, create_runner
 from dopamine_memento.training.stored_run import StoredRun
 
 _PARENT_DIR = "Memento.parent_dir"
@@ -53,8 +54,14 @@ def run_experiment(
     plan = _plan(Config().extend(own_files, gin_bindings))
     _check_directory(layout, plan, begun)
     with locked(layout.path):
-        earlier = storage.read_json(layout.record)["scores"] if begun else []
-        record: State = {"num_stages": len(plan.stages) - 1, "scores": []}
+        # Earlier scores stay out of reports until their stage is known to be unchanged.
+        old = storage.read_json(layout.record) if begun else {}
+        earlier = [*old.get("scores", []), *old.get("earlier_scores", [])]
+        record: State = {
+            "num_stages": len(plan.stages) - 1,
+            "scores": [],
+            "earlier_scores": earlier,
+        }
         storage.write_json(layout.record, record)
         storage.write_text(layout.config, plan.whole.to_text())
         _train(layout.stage(0), plan.stages[0])
@@ -62,6 +69,7 @@ def run_experiment(
             _train_stage(layout, number, config)
             record["scores"].append(_score_stage(layout, number, plan.num_episodes, earlier))
             storage.write_json(layout.record, record)
+        storage.write_json(layout.record, record | {"earlier_scores": []})
         if plan.interference:
             measure_run(StoredRun(layout.stage(0).path), plan.interference, reuse=True)
         result = ExperimentResult(layout.path)
@@ -74,6 +82,10 @@ def _plan(config: Config) -> _Plan:
     """Builds every stage's parts once, so that a bad binding stops the experiment at its start."""
     with config.active():
         settings = Setup().settings
+        if settings.learning_check:
+            raise UserError(
+                "Runner.learning_check is for `train`: it would cut the controls short."
+            )
         parent = config.operative()
         if Memento().parent_dir is not None:
             raise UserError(f"{_PARENT_DIR} would have no effect: an experiment trains its own.")
@@ -99,15 +111,23 @@ def _check_directory(layout: ExperimentLayout, plan: _Plan, begun: bool) -> None
         raise UserError(f"{layout.record} was not written by dopamine_memento.")
     for number, config in enumerate(plan.stages):
         if (directory := layout.stage(number)).config.exists():
-            StoredRun(directory.path).check_same_run(config, free=[_PARENT_DIR])
+            run = StoredRun(directory.path)
+            run.check_same_run(config, free=[_PARENT_DIR])
+            if run.is_longer_than(_settings(config)):
+                raise UserError(f"{directory.path} has already trained for longer than is asked.")
+
+
+def _settings(config: Config) -> RunSettings:
+    with config.active():
+        return create_runner()
 
 
 def _train(directory: RunDirectory, config: Config) -> None:
     """Skips a finished run, whose replay would take long to load."""
     if directory.config.exists() and (run := StoredRun(directory.path)).checkpoints.paths():
-        unchanged = not config.differences(run.config(), ignoring=["Runner.num_workers"])
-        logged = Run(directory.path)
-        if unchanged and logged.finished and run.progress().iterations == len(logged.metrics):
+        with run.restored() as (setup, checkpoint):
+            finished = Progress(**checkpoint.state("progress")).is_finished(setup.settings)
+        if finished and not config.differences(run.config(), ignoring=["Runner.num_workers"]):
             return
     train_with(directory, config)
 
@@ -125,25 +145,26 @@ def _train_stage(layout: ExperimentLayout, number: int, config: Config) -> None:
             _supersede(layout, [continued.path, memento.path])
     _train(memento, config.set({_PARENT_DIR: parent_dir}))
 
+    control = _continued_config(parent, StoredRun(memento.path))
+    control = control.set({"Runner.num_workers": config.get("Runner.num_workers")})
+    if continued.exists:
+        fork = StoredRun(continued.path)
+        if fork.manifest["id"] != parent.manifest["id"] or fork.is_longer_than(_settings(control)):
+            _supersede(layout, [continued.path])
     if not continued.path.exists():
         controls.fork(parent.directory.path, continued.path)
-    continued_config = _continued_config(parent, StoredRun(memento.path))
-    _train(
-        continued, continued_config.set({"Runner.num_workers": config.get("Runner.num_workers")})
-    )
+    _train(continued, control)
 
 
 def _continued_config(parent: StoredRun, memento: StoredRun) -> Config:
     """The parent's own configuration, for as many more steps as the Memento agent took."""
-    config, before, extra = parent.config(), parent.progress(), memento.progress()
-    if not config.get("Runner.step_budget") and not config.get("Runner.time_budget_seconds"):
-        return config.set({"Runner.num_iterations": before.iterations + extra.iterations})
-    steps = before.steps + extra.steps
-    iterations = math.ceil(steps / config.get("Runner.training_steps"))
-    return config.set(
+    runs = (parent, memento)
+    steps = sum(min(run.progress().steps, _settings(run.config()).planned_steps) for run in runs)
+    iteration_steps = _settings(parent.config()).training_steps
+    return parent.config().set(
         {
-            "Runner.num_iterations": max(iterations, before.iterations + 1),
-            "Runner.step_budget": steps,
+            "Runner.num_iterations": math.ceil(steps / iteration_steps),
+            "Runner.step_budget": steps if steps % iteration_steps else None,
             "Runner.time_budget_seconds": None,
         }
     )
@@ -154,12 +175,12 @@ def _version(run: StoredRun) -> tuple[str, int]:
 
 
 def _supersede(layout: ExperimentLayout, paths: Sequence[Path]) -> None:
-    """A stage whose parent has trained on no longer answers the question; it is kept aside."""
+    """A run that no longer answers the experiment's question is kept aside."""
     layout.superseded.mkdir(exist_ok=True)
     aside = Path(tempfile.mkdtemp(prefix="", dir=layout.superseded))
     for path in filter(Path.exists, paths):
         path.rename(aside / path.name)
-    say(f"The parent of {paths[-1].name} has changed, so that stage starts anew; see {aside}.")
+    say(f"What {paths[-1].name} rests on has changed, so it starts anew; see {aside}.")
 
 
 def _score_stage(

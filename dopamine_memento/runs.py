@@ -1,6 +1,5 @@
-"""`train` and `evaluate`: one run, from its configuration to its directory and back."""
+"""`train`: one run, from its configuration to its directory."""
 
-import contextlib
 import importlib.metadata
 import uuid
 from collections.abc import Sequence
@@ -9,20 +8,16 @@ from pathlib import Path
 import pandas as pd
 
 from dopamine_memento import devices, storage
-from dopamine_memento.envs import snapshots
 from dopamine_memento.interfaces import State
 from dopamine_memento.interference import settings as _  # noqa: F401 (registers its gin names)
 from dopamine_memento.memento import plateaus, stages  # noqa: F401 (registers its gin names)
 from dopamine_memento.memento.inheritance import Inheritance, Memento, inherit
-from dopamine_memento.messages import UserError, say
-from dopamine_memento.training import logs
+from dopamine_memento.messages import say
 from dopamine_memento.training.config import Config
-from dopamine_memento.training.evaluation import play_episodes
 from dopamine_memento.training.run_directory import RunDirectory, locked, read_rows
 from dopamine_memento.training.runner import Runner
-from dopamine_memento.training.setup import Setup, Stream
+from dopamine_memento.training.setup import RunSettings, Setup
 from dopamine_memento.training.stored_run import StoredRun
-from dopamine_memento.training.video import VideoRecorder
 from dopamine_memento.training.weights import load_weights
 
 
@@ -52,6 +47,10 @@ def train_with(directory: RunDirectory, config: Config) -> None:
         inheritance = inherit(memento, parent, setup) if memento and parent else None
         if stored:
             stored.check_same_run(operative)
+            stored.check_checkpoints_remain()
+            if stored.is_longer_than(setup.settings):
+                say(f"{directory.path} has already trained for longer than that; nothing to do.")
+                return
             start_states = stored.start_states(setup)
         else:
             start_states = inheritance.start_states if inheritance else []
@@ -59,11 +58,12 @@ def train_with(directory: RunDirectory, config: Config) -> None:
 
         with locked(directory.path):
             manifest = _write_description(directory, setup, operative, stored, inheritance)
-            _announce(directory, manifest)
+            _announce(directory, manifest, setup.settings)
             if memento and memento.weights == "parent":
                 setup.weights = load_weights(directory.inherited / "weights", setup.weights)
             trackers = {plateaus.CHECKPOINT_PART: plateaus.PlateauTracker(directory.best_plateau)}
             Runner(setup, directory, trackers, start_states).run()
+            storage.write_json(directory.manifest, manifest | {"finished": True})
 
 
 def _open_if_begun(directory: RunDirectory) -> StoredRun | None:
@@ -92,6 +92,7 @@ def _write_description(
         "agent": operative.get("create_agent.agent_name"),
         "seed": setup.settings.seed,
         "num_iterations": setup.settings.num_iterations,
+        "finished": False,
         "memento": inheritance.summary if inheritance else origin.get("memento"),
         "device": devices.describe_device(),
         "emulator": spec.emulator,
@@ -107,70 +108,16 @@ def _write_description(
     return manifest
 
 
-def _announce(directory: RunDirectory, manifest: State) -> None:
+def _announce(directory: RunDirectory, manifest: State, settings: RunSettings) -> None:
     say(f"{directory.path}: {manifest['agent']} on {manifest['game']}, on {manifest['device']}.")
+    if (
+        settings.step_budget
+        and settings.step_budget + settings.training_steps <= settings.planned_steps
+    ):
+        say(f"Runner.step_budget will end this run early, at {settings.step_budget:,} steps.")
     if memento := manifest["memento"]:
         count, score = memento["num_start_states"], memento["start_score"]
         starts = f"{count} start states, median score" if count > 1 else "a start state of score"
         say(f"Memento stage {memento['stage']}: {memento['weights']} weights, {starts} {score:g}.")
         if memento["starts_at_game_start"]:
             say("The parent's score never rose before its game ended: this is the game's start.")
-
-
-def _level_bindings(run: StoredRun, level: int | None) -> list[str]:
-    if level is None:
-        return []
-    if run.manifest["suite"] != "procgen":
-        raise UserError(f"Only Procgen has levels to choose, and this is {run.manifest['game']}.")
-    settings = {"start_level": level, "num_levels": 1, "evaluation_levels": "training"}
-    return [f"create_procgen_environment.{name} = {value!r}" for name, value in settings.items()]
-
-
-def evaluate(
-    base_dir: str | Path,
-    gin_bindings: Sequence[str] = (),
-    num_episodes: int = 30,
-    snapshot: str | Path | None = None,
-    from_game_start: bool = False,
-    video: str | Path | None = None,
-    iteration: int | None = None,
-    level: int | None = None,
-) -> pd.DataFrame:
-    """Plays fresh episodes with a run's newest weights, and returns a row for each.
-
-    Episodes begin where the run's own do, or at the file `snapshot`, or `from_game_start`.
-    `video` is an MP4 file to record one of them in. `iteration` picks a policy that was kept
-    (see `Runner.keep_policy_period`), and `level` a Procgen level.
-    """
-    if num_episodes < 1:
-        raise UserError(f"num_episodes must be at least 1, not {num_episodes}.")
-    from_game_start = from_game_start or level is not None
-    if snapshot and from_game_start:
-        raise UserError("Choose either a snapshot, or the start of the game or of a level.")
-    if video and Path(video).suffix.lower() != ".mp4":
-        raise UserError(f"The video's name must end in .mp4, unlike {str(video)!r}.")
-    run = StoredRun(base_dir)
-    config = run.config().extend(bindings=gin_bindings).extend(bindings=_level_bindings(run, level))
-    with run.restored(config) as (setup, checkpoint), contextlib.ExitStack() as resources:
-        if run.stage:
-            Memento()  # Its stored bindings have done their work.
-        config.check_all_used()
-        if iteration is None:
-            iteration = max(0, checkpoint.state("progress")["iterations"] - 1)
-        elif iteration in (kept := run.directory.kept_policies()):
-            setup.weights = load_weights(run.directory.policy_path(iteration), setup.weights)
-        else:
-            raise UserError(f"No policy was kept at iteration {iteration}, only at {kept}.")
-        if snapshot:
-            loaded = [snapshots.load(Path(snapshot).expanduser())]
-            starts = snapshots.verify(loaded, setup.game, setup.agent.stack_size)
-        else:
-            starts = [] if from_game_start else run.start_states(setup)
-        envs = resources.enter_context(setup.open_evaluation_envs())
-        watchers = []
-        if video:
-            recorder = VideoRecorder(envs, Path(video).expanduser())
-            watchers.append(resources.enter_context(contextlib.closing(recorder)))
-        seed = setup.seed(Stream.SCORING)
-        episodes = play_episodes(envs, setup.agent.policy, seed, starts, num_episodes, *watchers)
-    return pd.DataFrame(logs.episode_row("eval", iteration, episode) for episode in episodes)

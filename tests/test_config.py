@@ -128,7 +128,7 @@ def test_every_shipped_file_parses_over_a_complete_one():
         ("horizon_3", {}),
         ("horizon_10", {"JaxRainbowAgent.update_horizon": 10}),
         ("random_weights", {"Memento.weights": "random"}),
-        ("many_start_states", {"Memento.weights": "parent", "Memento.start_states": "all"}),
+        ("many_start_states", {"Memento.start_states": "all"}),
     ],
 )
 def test_a_variant_changes_only_what_it_says(variant, changes):
@@ -144,3 +144,11 @@ def test_a_preset_that_nothing_reads_is_refused():
 def test_the_gymnasium_file_trains_cartpole(tmp_path):
     train(tmp_path, ["gym/dqn.gin"], ["Runner.num_iterations = 4", "Runner.num_workers = 0"])
     assert max(row["eval_average_return"] for row in results(tmp_path)[0]) > 100  # Random: 22.
+
+
+def test_later_ones_win_between_macros_and_direct_bindings(tmp_path):
+    direct = "JaxRainbowAgent.update_horizon = 5"
+    (tmp_path / "base.gin").write_text(f"include 'atari/rainbow.gin'\n{direct}")
+    files = [tmp_path / "base.gin", "variants/horizon_10.gin"]
+    assert Config().extend(files).get("JaxRainbowAgent.update_horizon") == 10
+    assert Config().extend(files, [direct]).get("JaxRainbowAgent.update_horizon") == 5

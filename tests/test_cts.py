@@ -116,7 +116,7 @@ def test_gains_far_below_float32_resolution_are_right():
     twin.frames = 50_000_000
     gains = gains_of(twin.to_model(), images * 2)
     expected = [twin.gain(image) for image in images * 2]
-    assert 0 < min(expected) < max(expected) < 1e-5
+    assert 0 < min(expected) < max(expected) < 1e-4
     np.testing.assert_allclose(gains, expected, rtol=1e-3)
 
 

@@ -194,3 +194,28 @@ def test_a_score_that_never_rises_plateaus_at_the_start(tmp_path):
     assert result.stages[0].returns["relay"] is None
     assert "that is the game's start" in summarize(result)
     assert "it needs two usable contexts, not 1" in summarize(result)
+
+
+def test_the_continued_parent_gets_mementos_steps_whatever_came_between(tmp_path, monkeypatch):
+    quick = {"Experiment__num_episodes": 2, "Experiment__measure_interference": False}
+    bindings = corridor(Runner__step_budget=700, **quick)
+    fork = controls.fork
+
+    def fork_and_stop(*paths):
+        fork(*paths)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(controls, "fork", fork_and_stop)
+        run_experiment(tmp_path, [], bindings)
+    (stage,) = run_experiment(tmp_path, [], bindings).stages
+    assert stage.continued.frames == pytest.approx(stage.memento.frames, abs=8)
+    assert stage.memento.frames > 1380
+
+    shorter = [*bindings, "Experiment.memento_iterations = 1"]
+    with pytest.raises(UserError, match="memento_1 has already trained for longer"):
+        run_experiment(tmp_path, [], shorter)
+    shutil.rmtree(tmp_path / "memento_1")
+    (stage,) = run_experiment(tmp_path, [], shorter).stages
+    assert stage.continued.frames == pytest.approx(stage.memento.frames, abs=16)
+    assert stage.memento.frames < 1110

@@ -218,7 +218,9 @@ def test_both_phases_of_the_recipe_lower_for_accelerators(platform, monkeypatch)
 
 def test_memento_passes_the_plateau_with_ppo(tmp_path):
     overrides = {"Experiment__measure_interference": False, "Runner__training_steps": 5000}
-    bindings = policy_bindings("ConflictingCorridor", PPOAgent__entropy_weight=0.05, **overrides)
+    bindings = policy_bindings(
+        "ConflictingCorridor", PPOAgent__entropy_weight=0.05, Memento__weights="random", **overrides
+    )
     (stage,) = run_experiment(tmp_path, [], bindings).stages
     assert (
         np.mean(stage.returns["memento"]) > 7.5 and np.mean(stage.returns["continued_parent"]) < 5

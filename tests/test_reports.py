@@ -1,6 +1,7 @@
 import html.parser
 import json
 import math
+import shutil
 
 import numpy as np
 import pandas as pd
@@ -34,6 +35,7 @@ def fake_run(path, game, returns, seed=0, parent_score=None, planned=None, setti
         "game": game,
         "agent": "jax_rainbow",
         "seed": seed,
+        "finished": not planned,
         "num_iterations": planned or len(returns),
         "memento": memento or None,
     }
@@ -163,3 +165,12 @@ def test_an_experiment_on_atari_draws_every_figure(tmp_path):
     assert image.norm.vmin == -image.norm.vmax
     shares = pd.read_csv(tmp_path / "report_files/sampling.csv")
     np.testing.assert_allclose(shares.groupby(["run", "kind", "frames"])["share"].sum(), 1)
+
+
+def test_a_copy_of_a_run_is_not_another_seed_and_links_are_followed(tmp_path):
+    fake_run(tmp_path / "elsewhere/first", "Pong", [1, 2])
+    shutil.copytree(tmp_path / "elsewhere/first", tmp_path / "runs/backup")
+    (tmp_path / "runs/linked").symlink_to(tmp_path / "elsewhere")
+    (tmp_path / "runs/loop").symlink_to(tmp_path / "runs")
+    (variant,) = Study(tmp_path / "runs").variants
+    assert len(variant.runs) == 2 and len(variant.scored_runs) == 1

@@ -32,6 +32,8 @@ RISE = np.arange(60.0)
         (np.minimum(RISE, 30) + NOISE, Trend.STALLED),
         (np.zeros(20), Trend.STALLED),
         (RISE + NOISE, Trend.IMPROVING),
+        (RISE + 6_600, Trend.IMPROVING),
+        ([0, 2, 5, 8, 10, 10, 10, 10, 10, 9, 4, 3.5], Trend.UNCLEAR),
         (RISE - 20_000, Trend.IMPROVING),
         (np.where(RISE % 2, RISE, np.nan), Trend.IMPROVING),
         (30 - abs(RISE - 30), Trend.DECLINING),

@@ -10,7 +10,15 @@ from dopamine_memento import UserError, evaluate, train
 from dopamine_memento.agents.value_agent import ValueAgent
 from dopamine_memento.training.evaluation import play_episodes
 from dopamine_memento.training.run_directory import final_score, locked
-from tests.helpers import SMALL_RAINBOW, TINY_ATARI, fingerprint, open_pool, results, task_bindings
+from tests.helpers import (
+    SMALL_RAINBOW,
+    TINY_ATARI,
+    fingerprint,
+    open_pool,
+    results,
+    run_python,
+    task_bindings,
+)
 from tests.test_pool import Scripted
 
 BINDINGS = [
@@ -179,3 +187,54 @@ def test_a_runs_score_is_the_mean_of_its_last_tenth():
     assert score(range(30)) == 28 and score([1, 2]) == 2
     assert score([*range(18), 5, None]) == 5
     assert score([1, None]) is None and score([]) is None
+
+
+def test_a_stub_is_no_score_and_a_lifted_budget_trains_to_the_end(tmp_path):
+    table = train(tmp_path, [], task_bindings("ConflictingCorridor", Runner__step_budget=420))
+    assert final_score(results(tmp_path)[0]) == table["train_average_return"][0]
+    assert train(tmp_path, [], ["Runner.step_budget = None"])["agent_steps"].iloc[-1] >= 800
+    before = fingerprint(tmp_path)
+    train(tmp_path, [], ["Runner.num_iterations = 1"])
+    assert fingerprint(tmp_path) == before
+
+
+def test_evaluate_refuses_a_binding_that_only_training_reads(unbroken):
+    with pytest.raises(UserError, match=r"epsilon_train cannot be changed.*epsilon_eval"):
+        evaluate(unbroken, ["JaxRainbowAgent.epsilon_train = 0.5"])
+
+
+USERS_MODULE = """
+import gin, gymnasium, numpy as np
+
+@gin.configurable
+def bonus(size=0.0):
+    return size
+
+@gin.configurable
+class Pay(gymnasium.Env):
+    observation_space = gymnasium.spaces.Discrete(1)
+    action_space = gymnasium.spaces.Discrete(2)
+    def __init__(self, reward=1.0):
+        self.reward = reward
+    def reset(self, *, seed=None, options=None):
+        self.bonus = bonus()
+        return 0, {}
+    def step(self, action):
+        return 0, self.reward + self.bonus, True, False, {}
+
+gymnasium.register("Pay-v0", Pay)
+"""
+
+
+@pytest.mark.parametrize("in_notebook", [False, True])
+def test_workers_get_the_bindings_of_a_users_environment(in_notebook, tmp_path):
+    (tmp_path / "mine.py").write_text(USERS_MODULE)
+    overrides = {"Pay__reward": 5, "bonus__size": 0.5, "Runner__num_workers": 1}
+    bindings = task_bindings(
+        "create_gym_environment", create_gym_environment__environment_name="Pay-v0", **overrides
+    )
+    script = USERS_MODULE if in_notebook else "import mine\n"
+    script += f"import dopamine_memento; dopamine_memento.train('run', [], {bindings})"
+    finished = run_python("-c", script, cwd=tmp_path)
+    assert finished.returncode == 0, finished.stderr
+    assert {episode["return"] for episode in results(tmp_path / "run")[1]} == {5.5}

@@ -138,7 +138,7 @@ def full_buffer(game: str, seconds: float, scratch: Path) -> Iterator[Row]:
     """Rainbow from an empty 1M buffer to a full one, saved after each iteration's worth."""
     setup = _setup("rainbow.gin", game, "min_replay_history = 500", "epsilon_decay_period = 1")
     agent, checkpoints = _value_agent(setup), Checkpoints(scratch)
-    recording = _recording(setup, 300)
+    recording = _recording(setup, 100)
     with setup.open_training_envs() as envs:
         agent.observe(envs.restart([0]), np.zeros(envs.num_lanes))
         rounds = train_rounds(envs, agent, setup.rewards)
@@ -153,7 +153,6 @@ def full_buffer(game: str, seconds: float, scratch: Path) -> Iterator[Row]:
         for _ in range(4):
             _fill(agent, recording, _STEPS_PER_ITERATION)
             saving = duration(save)
-        del recording
         full = rate(lambda: next(rounds)[0], seconds)
         workers = sum(child.memory_full_info().uss for child in psutil.Process().children())
     loading = duration(lambda: checkpoints.read_newest(lambda saved: saved.fill(agent.experience)))

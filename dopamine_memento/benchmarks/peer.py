@@ -13,7 +13,11 @@ _WARM_UP_STEPS = 1000
 # Dopamine imports these, but its JAX agents on Atari do no work in them.
 _OPTIONAL = {
     "tensorflow": ["tensorflow"],
-    "tensorflow_probability": ["dopamine.jax.continuous_networks"],
+    "tensorflow_probability": [
+        "tensorflow_probability",
+        "tensorflow_probability.substrates",
+        "dopamine.jax.continuous_networks",
+    ],
     "gym": ["gym", "gym.wrappers", "gym.wrappers.time_limit"],
     "baselines": ["baselines", "baselines.common"],
 }

@@ -5,12 +5,10 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Sequence
-from pathlib import Path
 
 import pandas as pd
 
-from dopamine_memento import devices
-from dopamine_memento.benchmarks import commands, parts
+from dopamine_memento.benchmarks import commands, parts, timing
 from dopamine_memento.benchmarks.timing import Row
 from dopamine_memento.envs.atari import create_atari_environment
 from dopamine_memento.envs.pool import child_environment
@@ -50,19 +48,22 @@ def benchmark(
 
 def _measure_apart(name: str, game: str, seconds: float) -> list[Row]:
     with tempfile.TemporaryDirectory() as scratch:
-        arguments = [sys.executable, "-P", "-m", __name__, name, game, str(seconds), scratch]
+        arguments = [
+            sys.executable,
+            "-P",
+            "-m",
+            timing.__name__,
+            GROUPS[name].__module__,
+            name,
+            game,
+            str(seconds),
+            scratch,
+        ]
         # Dopamine may need the accelerator's memory beside us.
         environment = child_environment(XLA_PYTHON_CLIENT_PREALLOCATE="false")
         child = subprocess.run(arguments, env=environment, capture_output=True, text=True)
         if child.returncode:
             cause = child.stderr.strip().rpartition("\n")[2] or f"exit code {child.returncode}"
             raise UserError(f"Timing {name} failed: {cause}\n{child.stderr}")
-        device, rows = json.loads(child.stdout.splitlines()[-1])
-    say(f"  on {device}")
+        rows = json.loads(child.stdout.splitlines()[-1])
     return [Row(*row) for row in rows]
-
-
-if __name__ == "__main__":
-    _group, _game, _seconds, _scratch = sys.argv[1:]
-    _rows = list(GROUPS[_group](_game, float(_seconds), Path(_scratch)))
-    print(json.dumps([devices.describe_device(), _rows]))

@@ -1,7 +1,11 @@
-"""What every measurement shares."""
+"""What every measurement shares. Run as a module, it takes one group of them."""
 
+import importlib
+import json
+import sys
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import NamedTuple
 
 
@@ -28,3 +32,12 @@ def duration(work: Callable[[], object]) -> float:
     began = time.perf_counter()
     work()
     return time.perf_counter() - began
+
+
+def _main(module: str, name: str, game: str, seconds: str, scratch: str) -> None:
+    measure = getattr(importlib.import_module(module), name)
+    print(json.dumps(list(measure(game, float(seconds), Path(scratch)))))
+
+
+if __name__ == "__main__":
+    _main(*sys.argv[1:])

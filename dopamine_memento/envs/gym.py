@@ -22,7 +22,7 @@ class GymGame:
             name = env.spec.id if env.spec else type(env.unwrapped).__name__
             if not isinstance(env.action_space, spaces.Discrete):
                 raise UserError(f"{name} needs discrete actions, but has {env.action_space}.")
-            frame = _to_frame(env.observation_space, env.observation_space.sample())
+            frame = _to_frame(env.observation_space, env.reset(seed=0)[0])
             self.spec = EnvSpec(
                 suite="gymnasium",
                 game=name,

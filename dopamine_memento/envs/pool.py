@@ -12,9 +12,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, Self
 
-import cloudpickle
 import numpy as np
 
+from dopamine_memento.envs import shipping
 from dopamine_memento.envs.lane import LaneSettings
 from dopamine_memento.envs.worker import LaneGroup, step_layout
 from dopamine_memento.interfaces import Episode, Snapshot, State, Step
@@ -123,9 +123,11 @@ class EnvPool:
                 group = LaneGroup(settings, range(num_lanes), num_lanes, memory)
                 self._groups.append(_InProcess(group))
             else:
+                runs_users_code = settings.game.spec.suite not in ("atari", "procgen")
+                packed = shipping.pack(settings, with_bindings=runs_users_code)
                 for lanes in np.array_split(np.arange(num_lanes), num_workers):
                     worker = cleanup.enter_context(contextlib.closing(_Worker(file.fileno())))
-                    worker.send(cloudpickle.dumps((settings, lanes.tolist(), num_lanes)))
+                    worker.send((packed, lanes.tolist(), num_lanes))
                     self._groups.append(worker)
             self._results()
             self._cleanup = cleanup.pop_all()

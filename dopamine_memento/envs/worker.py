@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from dopamine_memento.envs import shipping
 from dopamine_memento.envs.lane import STATUS_DTYPE, Lane, LaneSettings
 from dopamine_memento.interfaces import IDLE, Episode, Snapshot, State
 from dopamine_memento.messages import UserError
@@ -70,8 +71,8 @@ def _reply(channel: BufferedIOBase, message: Any) -> None:
 
 
 def _serve(channel: BufferedIOBase, memory: mmap.mmap) -> None:
-    settings, indices, num_lanes = pickle.loads(pickle.load(channel))
-    group = LaneGroup(settings, indices, num_lanes, memory)
+    packed, indices, num_lanes = pickle.load(channel)
+    group = LaneGroup(shipping.unpack(packed), indices, num_lanes, memory)
     _reply(channel, [])
     while True:
         method, arguments = pickle.load(channel)

@@ -59,6 +59,8 @@ def measure_run(run: StoredRun, config: Config, reuse: bool = False) -> State:
             StoredSources(run, setup, checkpoint, settings.rollout_steps)
         )
         measured = measure(problem, settings, setup.seed(Stream.INTERFERENCE)) | origin
+    if reuse and path.exists():  # It may be one that the user made by hand.
+        path.replace(path.with_suffix(".replaced.json"))
     storage.write_json(path, measured)
     return measured
 

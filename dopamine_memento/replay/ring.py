@@ -1,6 +1,7 @@
 """The circular store of steps, with each frame held once."""
 
 import math
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -154,6 +155,9 @@ class StepRing:
 
 def _check_memory(num_bytes: int, sized_by: str) -> None:
     total = psutil.virtual_memory().total
+    container_limit = Path("/sys/fs/cgroup/memory.max")
+    if container_limit.exists() and (limit := container_limit.read_text().strip()) != "max":
+        total = min(total, int(limit))
     if num_bytes > total:
         raise UserError(
             f"The stored experience would take {num_bytes / 1e9:.1f} GB, but this machine has "

@@ -30,7 +30,7 @@ class Comparison:
     scores: dict[str, list[float]]
     baselines: dict[str, list[float]]
     paired: bool
-    # Those behind `scores`, where they are training scores and so have curves.
+    # Those behind `scores`, where they are scores of runs and so have curves.
     runs: Sequence[Run] = ()
 
     @property
@@ -87,7 +87,7 @@ def _by_game(pairs: Iterable[tuple[str, float | None]]) -> dict[str, list[float]
 
 
 def _scores(runs: Iterable[Run]) -> dict[str, list[float]]:
-    return _by_game((run.game, run.score) for run in runs)
+    return _by_game((run.game, run.judged_score) for run in runs)
 
 
 def compare(study: Study) -> list[Comparison]:
@@ -99,18 +99,21 @@ def compare(study: Study) -> list[Comparison]:
 def _training_comparisons(study: Study) -> Iterator[Comparison]:
     def parent_score(run: Run) -> float | None:
         if run in study.forked_from:
-            return study.forked_from[run].score
+            return study.forked_from[run].judged_score
         assert run.memento is not None
         return run.memento["parent_score"] if compares_across_starts(run) else None
 
     for variant in study.variants:
+        where = ", on evaluation levels" if variant.runs[0].judged_on_evaluation else ""
         if variant.role:
             runs = [run for run in variant.scored_runs if parent_score(run) is not None]
             parents = _by_game((run.game, parent_score(run)) for run in runs)
-            yield Comparison(f"{variant.label} over its parent", _scores(runs), parents, True, runs)
+            yield Comparison(
+                f"{variant.label} over its parent{where}", _scores(runs), parents, True, runs
+            )
         elif variant not in study.baselines:
             baseline, runs = min(study.baselines, key=variant.distance), variant.scored_runs
-            title = f"{variant.label} over {baseline.label}"
+            title = f"{variant.label} over {baseline.label}{where}"
             yield Comparison(title, _scores(runs), _scores(baseline.scored_runs), False, runs)
 
 

@@ -37,7 +37,9 @@ class Plot(NamedTuple):
 
 
 def _is_one_experiment(study: Study) -> bool:
-    return [experiment.layout.path for experiment in study.experiments] == [study.path]
+    return len(study.experiments) == 1 and all(
+        run.directory.path.parent == study.experiments[0].layout.path for run in study.runs
+    )
 
 
 def _count(number: int, noun: str) -> str:
@@ -65,19 +67,26 @@ def opening(study: Study, comparisons: Sequence[Comparison]) -> list[str]:
         paragraphs = [*_describe_stalls(study), *map(_describe_comparison, comparisons)]
         if left_out := len(study.runs) - sum(len(v.scored_runs) for v in study.variants):
             paragraphs.append(
-                f"The comparisons leave out {_count(left_out, 'run')}: unfinished, or without an "
-                "episode in the last tenth. The table of runs names them."
+                f"The comparisons leave out {_count(left_out, 'run')}: unfinished, copies, or "
+                "without an episode in the last tenth. The table of runs names them."
+            )
+        if short := sum(run.finished and run.ended_by == "time_budget" for run in study.runs):
+            paragraphs.append(
+                f"A time budget cut {_count(short, 'run')} short. The comparisons include such "
+                "runs, though they trained for fewer steps; the table of runs names them."
             )
     return paragraphs + _describe_interference(study)
 
 
 def _describe_stalls(study: Study) -> Iterator[str]:
     for variant in (variant for variant in study.variants if not variant.role):
-        trends = collections.Counter(run.trend for run in variant.runs)
-        games = len({run.game for run in variant.runs})
+        runs = variant.scored_runs
+        trends = collections.Counter(run.trend for run in runs)
+        games = len({run.game for run in runs})
         yield (
-            f"Of {_count(len(variant.runs), 'run')} of {variant.label} on {_count(games, 'game')}, "
-            f"{trends[Trend.STALLED]} had stalled, {trends[Trend.IMPROVING]} were still improving, "
+            f"Of {_count(len(runs), 'finished run')} of {variant.label} on "
+            f"{_count(games, 'game')}, {trends[Trend.STALLED]} had stalled, "
+            f"{trends[Trend.IMPROVING]} were still improving, "
             f"{trends[Trend.DECLINING]} were getting worse and {trends[Trend.UNCLEAR]} are unclear."
         )
 
@@ -111,12 +120,14 @@ def _describe_interference(study: Study) -> list[str]:
         ]
     changes = [findings.transfer(m, "off_diagonal") for m in measured.values()]
     known = [change.value for change in changes if not np.isnan(change.value)]
+    unsure = sum(not (c.low > 0 or c.high < 0 or np.isnan(c.value)) for c in changes)
     median = format_number(float(np.median(known)) if known else None, signed=True)
     return [
         f"Training on one context raised the others' loss (interference) in "
         f"{sum(c.low > 0 for c in changes)} of {len(changes)} measured runs, and lowered it "
         f"(generalisation) in {sum(c.high < 0 for c in changes)}; {len(changes) - len(known)} had "
-        f"too few contexts. The median change, in percent, was {median}."
+        f"too few contexts, and {unsure} were inconclusive. "
+        f"The median change, in percent, was {median}."
     ]
 
 
@@ -178,6 +189,7 @@ def summary_tables(
 
 
 def _final_scores(runs: Sequence[Run]) -> dict[str, dict[Run, float]]:
+    runs = [run for run in runs if not run.memento or findings.compares_across_starts(run)]
     return {
         "training": {run: run.score for run in runs if run.score is not None},
         "evaluation": {run: run.metrics["eval_average_return"].iloc[-1] for run in runs},
@@ -210,7 +222,10 @@ def detail_tables(study: Study) -> Iterator[Table]:
                 "Game": run.game,
                 "Seed": run.manifest["seed"],
                 "Iterations": f"{len(run.metrics)} of {run.manifest['num_iterations']}",
-                "Status": "finished" if run.finished else "unfinished",
+                "Status": run.status
+                if run in study.variant_of[run].originals
+                else "repeats a seed",
+                "Steps": f"{run.metrics['agent_steps'].to_numpy().max(initial=0):,.0f}",
                 "Score": statistics.format_number(run.score),
                 "Curve": run.trend.name.lower(),
             }

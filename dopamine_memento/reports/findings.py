@@ -48,7 +48,7 @@ def compares_across_starts(run: Run) -> bool:
 def describe_run(run: Run, subject: str) -> str:
     if not len(run.metrics):
         return f"{subject} has not finished an iteration."
-    unfinished = "" if run.finished else " It is unfinished."
+    unfinished = "" if run.status == "finished" else f" It is {run.status}."
     if run.score is None:
         return f"{subject} finished no episode in the last tenth of its training.{unfinished}"
     return (
@@ -124,7 +124,7 @@ def describe_interference(measured: State) -> list[str]:
         count = len(contexts) - len(gaps)
         sentences = [f"Interference cannot be told: it needs two usable contexts, not {count}."]
     else:
-        verdict = "interference" if others.low > 0 else "neither interference nor generalisation"
+        verdict = "interference" if others.low > 0 else "inconclusive"
         verdict = "generalisation" if others.high < 0 else verdict
         verdict = "a single repeat, so no verdict" if np.isnan(others.low) else verdict
         excess = change("off_diagonal", "transfer_relative_to_control")
@@ -134,6 +134,8 @@ def describe_interference(measured: State) -> list[str]:
             f"Earlier contexts changed by {change('backward')} and later ones by "
             f"{change('forward')}. Against the all-context control, others changed by {excess}.",
         ]
+    if len(sentences) > 1:
+        sentences.append("These intervals cover only the order of training batches.")
     if measured.get("merged"):
         sentences.append("Neighbouring contexts were merged to get a matrix.")
     if gaps:

@@ -38,9 +38,27 @@ class Run:
         except (KeyError, TypeError, ValueError) as error:
             raise storage.DamagedFileError(self.directory.metrics, repr(error)) from None
         self.metrics = table
-        self.finished = len(rows) >= self.manifest["num_iterations"] or (
-            bool(rows) and "ended_by" in rows[-1]
+        self.ended_by: str | None = rows[-1].get("ended_by") if rows else None
+        is_whole = len(rows) >= self.manifest["num_iterations"] or bool(self.ended_by)
+        self.finished: bool = self.manifest["finished"] and is_whole
+        # The competition judges the final policy on evaluation levels.
+        on_procgen = self.manifest["suite"] == "procgen"
+        self.judged_on_evaluation = on_procgen and bool(table["eval_average_return"].notna().any())
+
+    @property
+    def judged_score(self) -> float | None:
+        """What comparisons between variants use."""
+        return (
+            self.metrics["eval_average_return"].iloc[-1]
+            if self.judged_on_evaluation
+            else self.score
         )
+
+    @property
+    def status(self) -> str:
+        if not self.finished:
+            return "unfinished"
+        return "cut short by its time budget" if self.ended_by == "time_budget" else "finished"
 
     @property
     def frames(self) -> int:

@@ -10,8 +10,10 @@ from scipy import stats
 
 CONFIDENCE = 0.95
 _BOOTSTRAP_DRAWS = 2000
-# A curve is flat if its last third cannot be rising by more than this share of its scale.
+# A curve is flat if its last third cannot be moving by more than this share of its scale,
 _FLAT_SHARE = 0.1
+# unless it is surely rising by more than this share of its range.
+_RISING_SHARE = 0.02
 _MIN_POINTS_IN_TAIL = 4
 
 
@@ -105,10 +107,11 @@ def trend(returns: Sequence[float] | np.ndarray) -> Trend:
         return Trend.STALLED
     line = stats.linregress(positions / (len(tail) - 1), values)
     rise = _t_interval(line.slope, line.stderr, len(values) - 2)
+    span = np.nanmax(curve) - np.nanmin(curve)
+    if rise.low > _RISING_SHARE * span:
+        return Trend.IMPROVING
     # What the agent has gained, or a positive level that it holds; never the depth of a negative.
-    tolerance = _FLAT_SHARE * max(np.nanmax(curve) - np.nanmin(curve), values.mean())
-    if rise.high < -tolerance:
-        return Trend.DECLINING
-    if rise.high <= tolerance:
+    tolerance = _FLAT_SHARE * max(span, values.mean())
+    if -tolerance <= rise.low and rise.high <= tolerance:
         return Trend.STALLED
-    return Trend.IMPROVING if rise.low > 0 else Trend.UNCLEAR
+    return Trend.DECLINING if rise.high < 0 else Trend.UNCLEAR

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -20,7 +21,6 @@ _NOT_OF_THE_VARIANT = {
     "frames_on_device",
     "debug_mode",
 }
-_AGENT_NAMES = {"jax_dqn": "DQN", "jax_rainbow": "Rainbow"}
 _MAX_SETTINGS_IN_LABEL = 3
 
 
@@ -34,10 +34,19 @@ class Variant:
     runs: list[Run]
     label: str = ""
 
+    @functools.cached_property
+    def originals(self) -> list[Run]:
+        """A copy is no further seed: of runs with one game, seed and parent, the longest."""
+        longest = {
+            (run.game, run.manifest["seed"], run.memento and run.memento["parent_id"]): run
+            for run in sorted(reversed(self.runs), key=lambda run: run.frames)
+        }
+        return [run for run in self.runs if run in longest.values()]
+
     @property
     def scored_runs(self) -> list[Run]:
         """An unfinished run's last tenth does not compare with a finished one's."""
-        return [run for run in self.runs if run.finished and run.score is not None]
+        return [run for run in self.originals if run.finished and run.score is not None]
 
     def distance(self, other: "Variant") -> int:
         return len(self.settings.items() ^ other.settings.items())
@@ -55,6 +64,7 @@ class Study:
         self.runs: list[Run] = []
         # A continued parent, by the run that it was forked from.
         self.forked_from: dict[Run, Run] = {}
+        self._extra_iterations: dict[Run, str] = {}
         for path in _discover(self.path):
             if ExperimentLayout(path).record.exists():
                 self._add_experiment(path)
@@ -62,6 +72,7 @@ class Study:
                 self._add_run(path)
         if not self.runs:
             raise UserError(f"There is no run in or below {self.path}.")
+        self._by_id = {r.manifest["id"]: r for r in self.runs if r not in self.forked_from}
         self.variants = self._group()
         self.variant_of = {run: variant for variant in self.variants for run in variant.runs}
         self.games = sorted({run.game for run in self.runs})
@@ -88,9 +99,23 @@ class Study:
             stage = self._add_run(layout.stage(number).path)
             number += 1
             if layout.continued(number).exists:
-                self.forked_from[self._add_run(layout.continued(number).path)] = stage
+                fork = self._add_run(layout.continued(number).path)
+                self.forked_from[fork] = stage
+                memento = layout.stage(number)
+                length = memento.read_manifest()["num_iterations"] if memento.exists else None
+                self._extra_iterations[fork] = str(length)
         if number:
             self.experiments.append(ExperimentResult(path))
+
+    def _settings(self, run: Run) -> dict[str, str]:
+        """What makes a run's variant: its own settings, and how its parent's differ from them."""
+        if parent := self.forked_from.get(run):
+            # Its own length is a count of steps, which differs a little from seed to seed.
+            return self._settings(parent) | {"extra_iterations": self._extra_iterations[run]}
+        own = {k: v for k, v in run.settings.items() if _parameter(k) not in _NOT_OF_THE_VARIANT}
+        parent = self._by_id.get(run.memento["parent_id"]) if run.memento else None
+        inherited = self._settings(parent).items() - own.items() if parent else set()
+        return own | {f"{key}.parent_{_parameter(key)}": value for key, value in sorted(inherited)}
 
     def _group(self) -> list[Variant]:
         variants: dict[object, Variant] = {}
@@ -98,12 +123,7 @@ class Study:
             stage = run.memento["stage"] if run.memento else 0
             role = "" if not stage else "Memento" if stage == 1 else f"Memento {stage}"
             role = f"{role} continued".strip() if run in self.forked_from else role
-            settings = {
-                key: value
-                for key, value in run.settings.items()
-                if key.rpartition(".")[2] not in _NOT_OF_THE_VARIANT
-            }
-            agent = _AGENT_NAMES.get(run.manifest["agent"], run.manifest["agent"].upper())
+            agent, settings = _agent_name(run), self._settings(run)
             key = (agent, role, *sorted(settings.items()))
             variants.setdefault(key, Variant(agent, role, settings, [])).runs.append(run)
         ordered = sorted(variants.values(), key=lambda v: (bool(v.role), v.agent, v.role))
@@ -127,9 +147,29 @@ class Study:
         return parents or central[:1]
 
 
+def _parameter(key: str) -> str:
+    return key.rpartition(".")[2]
+
+
+def _agent_name(run: Run) -> str:
+    name = {"jax_dqn": "DQN", "jax_rainbow": "Rainbow"}.get(
+        agent := run.manifest["agent"], agent.upper()
+    )
+    parts = [
+        run.settings.get(f"JaxRainbowAgent.{key}") for key in ("update_horizon", "replay_scheme")
+    ]
+    name = "C51" if parts == ["1", "'uniform'"] else name
+    return name + "-CTS" * ("CTSBonus" in run.settings.get("Runner.reward_transforms", ""))
+
+
 def _discover(root: Path) -> Iterator[Path]:
-    for folder, subfolders, _ in os.walk(root):
+    visited = set()
+    for folder, subfolders, _ in os.walk(root, followlinks=True):
         path = Path(folder)
+        if path.resolve() in visited:
+            subfolders.clear()
+            continue
+        visited.add(path.resolve())
         subfolders[:] = sorted(name for name in subfolders if not name.startswith("."))
         if ExperimentLayout(path).record.exists() or RunDirectory(path).exists:
             subfolders.clear()
@@ -142,7 +182,7 @@ def _label(variants: Sequence[Variant]) -> None:
     for variant in variants:
         peers = [v for v in variants if (v.agent, v.role) == (variant.agent, variant.role)]
         varied = [
-            f"{key.rpartition('.')[2]}={value}"
+            f"{_parameter(key)}={value}"
             for key, value in variant.settings.items()
             if any(peer.settings.get(key) != value for peer in peers)
         ]

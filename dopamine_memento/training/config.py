@@ -1,5 +1,6 @@
 """A gin configuration as a value: checked, comparable, and active only for a while."""
 
+import collections
 import contextlib
 import copy
 import dataclasses
@@ -124,25 +125,38 @@ def _as_list(items: Any) -> list[Any]:
 
 
 def _resolve(statements: Iterable[Statement]) -> tuple[list[str], dict[Key, Any]]:
-    imports, macros, bindings, mentioned, origins = [], {}, {}, set(), []
+    imports: list[str] = []
+    macros: dict[str, Any] = {}
+    bindings: dict[Key, Any] = {}
+    origins: list[tuple[str, Path | None]] = []
+    readers: dict[str, dict[Key, Any]] = collections.defaultdict(dict)
+    mentioned: set[str] = set()
     for statement in statements:
         match statement:
             case Import(module):
                 imports.append(module)
-                continue
             case Macro(name, value, preset):
+                # Later ones win, also over a direct binding that had taken the macro's place.
+                bindings |= readers[name] if name in macros else {}
                 macros[name] = value
                 origins.append((name, preset))
+                mentioned |= _macros_in(value)
             case Binding(key, value):
                 bindings[key] = value
-        mentioned |= {_macro_name(item) for item in gin_config.iterate_references(value)}
+                mentioned |= _macros_in(value)
+                for name in _macros_in(value):
+                    readers[name][key] = value
     # A shipped preset serves several agents, each of which reads only some of its macros.
     presets_in_use = {preset for name, preset in origins if preset and name in mentioned}
     for name, preset in origins:
         if name not in mentioned and preset not in presets_in_use:
-            nearest = suggest(name, filter(None, mentioned))
+            nearest = suggest(name, mentioned)
             raise UserError(f"The macro {name} would have no effect: nothing uses it.{nearest}")
     return imports, {key: _substitute(value, macros) for key, value in bindings.items()}
+
+
+def _macros_in(value: Any) -> set[str]:
+    return {name for item in gin_config.iterate_references(value) if (name := _macro_name(item))}
 
 
 def _macro_name(value: Any) -> str | None:
@@ -170,8 +184,8 @@ def _default(key: Key) -> Any:
 def _check_value(key: Key, value: Any) -> Any:
     """Holds a value to the annotation of our parameter. Whole floats, such as 1e6, may count."""
     references = list(gin_config.iterate_references(value))
-    owner = gin_config._REGISTRY[key.selector].wrapped
-    if not owner.__module__.startswith("dopamine_memento.") or any(r.evaluate for r in references):
+    is_ours = gin_files.module_of(key.selector).startswith("dopamine_memento.")
+    if not is_ours or any(r.evaluate for r in references):
         return value
     hint = gin_files.parameters(key.selector)[key.parameter].annotation
     hint = Any if hint is inspect.Parameter.empty else hint

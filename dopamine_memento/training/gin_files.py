@@ -61,6 +61,11 @@ def parse_key(name: str | tuple[str, str, str]) -> Key:
     return Key(*gin_config.ParsedBindingKey.parse(name).scope_selector_arg)
 
 
+def module_of(selector: str) -> str:
+    """The Python module that defines a configurable."""
+    return gin_config._REGISTRY[selector].wrapped.__module__
+
+
 def parameters(selector: str) -> Mapping[str, inspect.Parameter]:
     target = gin_config._REGISTRY.get_match(selector).wrapped
     return inspect.signature(target.__init__ if inspect.isclass(target) else target).parameters

@@ -37,6 +37,10 @@ def read_rows(path: Path) -> list[State]:
 
 def final_score(metrics: Sequence[State]) -> float | None:
     """A run's score: its mean training return over the last tenth of its iterations."""
+    if len(metrics) > 1 and "ended_by" in metrics[-1]:
+        ends = [0, *(row["agent_steps"] for row in metrics)]
+        # A budget can leave a stub of an iteration, whose few episodes must not count as much.
+        metrics = metrics[:-1] if ends[-1] - ends[-2] < ends[1] / 2 else metrics
     tail = metrics[len(metrics) - math.ceil(len(metrics) / 10) :]
     returns = [r["train_average_return"] for r in tail if r["train_average_return"] is not None]
     return statistics.fmean(returns) if returns else None

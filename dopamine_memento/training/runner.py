@@ -1,7 +1,6 @@
 """Dopamine's iterations: train, evaluate, log, save."""
 
 import contextlib
-import dataclasses
 import time
 from collections.abc import Mapping, Sequence
 from typing import Protocol
@@ -10,11 +9,12 @@ import numpy as np
 from tqdm.auto import tqdm
 
 from dopamine_memento.interfaces import Episode, Snapshot, State, Stateful
-from dopamine_memento.messages import UserError, say
+from dopamine_memento.messages import say
 from dopamine_memento.training import logs
 from dopamine_memento.training.checkpoints import Checkpoint, Checkpoints
 from dopamine_memento.training.evaluation import play_rounds
 from dopamine_memento.training.loop import train_rounds
+from dopamine_memento.training.progress import Progress
 from dopamine_memento.training.run_directory import RunDirectory, read_rows
 from dopamine_memento.training.setup import Setup, Stream
 from dopamine_memento.training.stopping import stop_requests
@@ -27,18 +27,6 @@ class Tracker(Stateful, Protocol):
     def track(self, episodes: Sequence[Episode]) -> None: ...
 
     def end_iteration(self) -> None: ...
-
-
-@dataclasses.dataclass
-class Progress:
-    iterations: int = 0
-    steps: int = 0
-    seconds: float = 0.0  # Of training alone.
-    check_passed: bool = False
-    # Of the iteration under way:
-    first_step: int = 0
-    first_second: float = 0.0
-    episodes: list[State] = dataclasses.field(default_factory=list)
 
 
 class Runner:
@@ -70,8 +58,9 @@ class Runner:
             resources.callback(log.close)
             self._stop = resources.enter_context(stop_requests())
             self._bar = resources.enter_context(self._open_bar())
-            while not self._ended_by() or self._progress.steps > self._progress.first_step:
+            while not self._progress.is_finished(self._settings):
                 self._run_iteration(log)
+                self._stop_if_asked()
         if not self._setup.agent.updates:
             say("The run ended before the agent's first update, so it has learned nothing.")
         if self._setup.check:
@@ -83,7 +72,7 @@ class Runner:
 
     @property
     def _total_steps(self) -> int:
-        planned = self._settings.num_iterations * self._settings.training_steps
+        planned = self._settings.planned_steps
         return min(planned, self._settings.step_budget or planned)
 
     def _begin(self) -> None:
@@ -92,8 +81,6 @@ class Runner:
         if self._checkpoints.paths():
             self._checkpoints.read_newest(self._restore)
             say(f"Resuming at step {self._progress.steps:,}.")
-        elif len(read_rows(self._directory.metrics)) > 1:
-            raise UserError(f"{self._directory.path} has logs, but its checkpoints are missing.")
         else:
             setup.agent.observe(step, np.zeros(self._envs.num_lanes))
 
@@ -114,15 +101,7 @@ class Runner:
         )
 
     def _ended_by(self) -> str | None:
-        progress, settings = self._progress, self._settings
-        if progress.check_passed:
-            return "learning_check"
-        # A round takes at most one step a lane.
-        if progress.steps + settings.num_envs > (settings.step_budget or np.inf):
-            return "step_budget"
-        if progress.seconds >= (settings.time_budget_seconds or np.inf):
-            return "time_budget"
-        return "num_iterations" if progress.iterations >= settings.num_iterations else None
+        return self._progress.ended_by(self._settings)
 
     def _run_iteration(self, log: logs.Logs) -> None:
         self._train()

@@ -76,6 +76,10 @@ class RunSettings:
     keep_policy_period: Count | None = None
     learning_check: Callable[[], LearningCheck] | None = None
 
+    @property
+    def planned_steps(self) -> int:
+        return self.num_iterations * self.training_steps
+
     def __post_init__(self) -> None:
         for name in ("training_steps", "step_budget"):
             if (steps := getattr(self, name)) is not None and steps < self.num_envs:

@@ -9,9 +9,9 @@ from dopamine_memento.interfaces import Snapshot, State
 from dopamine_memento.messages import UserError
 from dopamine_memento.training.checkpoints import Checkpoint, Checkpoints
 from dopamine_memento.training.config import Config
+from dopamine_memento.training.progress import Progress
 from dopamine_memento.training.run_directory import RunDirectory, read_rows
-from dopamine_memento.training.runner import Progress
-from dopamine_memento.training.setup import RESUMABLE_BINDINGS, Setup
+from dopamine_memento.training.setup import RESUMABLE_BINDINGS, RunSettings, Setup
 
 
 class StoredRun:
@@ -36,6 +36,14 @@ class StoredRun:
                 f"{self.directory.path} was started with another configuration: "
                 f"{'; '.join(differences)}. Use a new base_dir."
             )
+
+    def check_checkpoints_remain(self) -> None:
+        """Only a run that was killed before its first checkpoint may begin again."""
+        if not self.checkpoints.paths() and (self.manifest["finished"] or len(self.metrics()) > 1):
+            raise UserError(f"{self.directory.path} has logs, but its checkpoints are missing.")
+
+    def is_longer_than(self, settings: RunSettings) -> bool:
+        return bool(self.checkpoints.paths()) and self.progress().is_longer_than(settings)
 
     def metrics(self) -> list[State]:
         return read_rows(self.directory.metrics)

@@ -5,6 +5,7 @@ import pandas as pd
 from matplotlib.lines import Line2D
 
 from dopamine_memento.reports.figures import style
+from dopamine_memento.reports.findings import compares_across_starts
 from dopamine_memento.reports.normalised import normalise
 from dopamine_memento.reports.results import Run
 from dopamine_memento.reports.study import Study, Variant
@@ -33,7 +34,8 @@ def _curve(study: Study, run: Run, metric: str) -> pd.DataFrame:
 
 def _plateau(study: Study, game: str, metric: str) -> float | None:
     """The baseline's highest score ever, or its mean final one."""
-    runs = [run for variant in study.baselines[:1] for run in variant.runs if run.game == game]
+    runs = [run for v in study.baselines[:1] for run in v.scored_runs if run.game == game]
+    runs = [run for run in runs if compares_across_starts(run)]
     if metric == "train_max_return":
         return pd.Series([run.metrics[metric].max() for run in runs]).max() if runs else None
     scores = [run.score for run in runs if run.score is not None]

@@ -3,6 +3,7 @@
 from matplotlib.figure import Figure
 
 from dopamine_memento.reports.figures import style
+from dopamine_memento.reports.findings import compares_across_starts
 from dopamine_memento.reports.results import ExperimentResult, Run
 
 
@@ -16,13 +17,15 @@ def experiment_curves(experiment: ExperimentResult) -> Figure:
         returns = run.metrics["train_average_return"]
         axes.plot(frames[shown], returns[shown], line, color=colour, marker=".", label=label)
 
+    fixed_levels = not compares_across_starts(experiment.parent)
+    caveat = "start score included" + ", on its start states' levels only" * fixed_levels
     draw(experiment.parent, 0, "Parent", style.colour(0))
     for stage in experiment.stages:
         number = f" {stage.number}" if len(experiment.stages) > 1 else ""
         before, colour = style.colour(stage.number - 1), style.colour(stage.number)
         launch, run = stage.parent.frames, stage.memento
         draw(stage.continued, launch, f"Continued parent{number}", before, "--")
-        draw(run, launch, f"Memento{number}, start score included", colour)
+        draw(run, launch, f"Memento{number}, {caveat}", colour)
         assert run.memento is not None
         start = run.memento["start_score"]
         axes.hlines(start, launch, run.frames, colour, ":", label=f"Start score{number}")

@@ -44,7 +44,8 @@ def improvement_bars(comparison: Comparison) -> style.Chart:
 def _median_curve(comparison: Comparison) -> pd.DataFrame:
     """An iteration without an episode repeats the run's last return, so the games stay the same."""
     runs = [run for run in comparison.runs if run.game in comparison.games]
-    returns = pd.concat([run.metrics["train_average_return"].ffill() for run in runs], axis=1)
+    metric = "eval_average_return" if runs[0].judged_on_evaluation else "train_average_return"
+    returns = pd.concat([run.metrics[metric].ffill() for run in runs], axis=1)
     frames = pd.concat([run.frames_before + run.metrics["frames"] for run in runs], axis=1)
     games = np.array([run.game for run in runs])
     percent = [
@@ -62,7 +63,7 @@ def _median_curve(comparison: Comparison) -> pd.DataFrame:
 
 
 def improvement_curves(comparisons: Sequence[Comparison]) -> style.Chart:
-    """The median over games of the training return's improvement on the baseline's final score."""
+    """The median over games of the return's improvement on the baseline's final score."""
     curves = {c.title: _median_curve(c) for c in comparisons if c.runs}
     numbers = pd.concat([pd.DataFrame(), *curves.values()])
     chart, (axes,) = style.panels(numbers, min(1, len(curves)), 1, 8, 4.5)

@@ -1,0 +1,100 @@
+"""`evaluate`: scores and video from a stored run."""
+
+import contextlib
+from collections.abc import Sequence
+from pathlib import Path
+
+import pandas as pd
+
+from dopamine_memento.envs import snapshots
+from dopamine_memento.memento.inheritance import Memento
+from dopamine_memento.messages import UserError
+from dopamine_memento.training import gin_files, logs
+from dopamine_memento.training.config import Config
+from dopamine_memento.training.evaluation import play_episodes
+from dopamine_memento.training.setup import Stream
+from dopamine_memento.training.stored_run import StoredRun
+from dopamine_memento.training.video import VideoRecorder
+from dopamine_memento.training.weights import load_weights
+
+# Besides the environment's own, and those of the user's modules.
+_EVALUATION_PARAMETERS = (
+    "epsilon_eval",
+    "seed",
+    "num_eval_envs",
+    "num_workers",
+    "max_steps_per_episode",
+)
+
+
+def _check_changes(config: Config, stored: Config) -> None:
+    for key, value in config.bindings.items():
+        module = gin_files.module_of(key.selector)
+        is_free = ".envs." in module or not module.startswith("dopamine_memento.")
+        is_free |= key.parameter in _EVALUATION_PARAMETERS
+        if not is_free and value != stored.bindings.get(key, ...):
+            raise UserError(
+                f"{key} cannot be changed for an evaluation. The environment's bindings can, and "
+                f"{', '.join(_EVALUATION_PARAMETERS)}."
+            )
+
+
+def _level_bindings(run: StoredRun, level: int | None) -> list[str]:
+    if level is None:
+        return []
+    if run.manifest["suite"] != "procgen":
+        raise UserError(f"Only Procgen has levels to choose, and this is {run.manifest['game']}.")
+    settings = {"start_level": level, "num_levels": 1, "evaluation_levels": "training"}
+    return [f"create_procgen_environment.{name} = {value!r}" for name, value in settings.items()]
+
+
+def evaluate(
+    base_dir: str | Path,
+    gin_bindings: Sequence[str] = (),
+    num_episodes: int = 30,
+    snapshot: str | Path | None = None,
+    from_game_start: bool = False,
+    video: str | Path | None = None,
+    iteration: int | None = None,
+    level: int | None = None,
+) -> pd.DataFrame:
+    """Plays fresh episodes with a run's newest weights, and returns a row for each.
+
+    Episodes begin where the run's own do, or at the file `snapshot`, or `from_game_start`.
+    `video` is an MP4 file to record one of them in. `iteration` picks a policy that was kept
+    (see `Runner.keep_policy_period`), and `level` a Procgen level.
+    """
+    if num_episodes < 1:
+        raise UserError(f"num_episodes must be at least 1, not {num_episodes}.")
+    from_game_start = from_game_start or level is not None
+    if snapshot and from_game_start:
+        raise UserError("Choose either a snapshot, or the start of the game or of a level.")
+    if video and Path(video).suffix.lower() != ".mp4":
+        raise UserError(f"The video's name must end in .mp4, unlike {str(video)!r}.")
+    run = StoredRun(base_dir)
+    stored = run.config()
+    config = stored.extend(bindings=gin_bindings).extend(bindings=_level_bindings(run, level))
+    _check_changes(config, stored)
+    with run.restored(config) as (setup, checkpoint), contextlib.ExitStack() as resources:
+        if run.stage:
+            Memento()  # Its stored bindings have done their work.
+        config.check_all_used()
+        if iteration is None:
+            iteration = max(0, checkpoint.state("progress")["iterations"] - 1)
+        elif iteration in (kept := run.directory.kept_policies()):
+            setup.weights = load_weights(run.directory.policy_path(iteration), setup.weights)
+        else:
+            raise UserError(f"No policy was kept at iteration {iteration}, only at {kept}.")
+        if snapshot:
+            loaded = [snapshots.load(Path(snapshot).expanduser())]
+            starts = snapshots.verify(loaded, setup.game, setup.agent.stack_size)
+        else:
+            starts = [] if from_game_start else run.start_states(setup)
+        envs = resources.enter_context(setup.open_evaluation_envs())
+        watchers = []
+        if video:
+            recorder = VideoRecorder(envs, Path(video).expanduser())
+            watchers.append(resources.enter_context(contextlib.closing(recorder)))
+        seed = setup.seed(Stream.SCORING)
+        episodes = play_episodes(envs, setup.agent.policy, seed, starts, num_episodes, *watchers)
+    return pd.DataFrame(logs.episode_row("eval", iteration, episode) for episode in episodes)

@@ -1,0 +1,40 @@
+"""How far a run has come, and whether that is its end."""
+
+import dataclasses
+import math
+
+from dopamine_memento.interfaces import State
+from dopamine_memento.training.setup import RunSettings
+
+
+@dataclasses.dataclass
+class Progress:
+    iterations: int = 0
+    steps: int = 0
+    seconds: float = 0.0  # Of training alone.
+    check_passed: bool = False
+    # Of the iteration under way:
+    first_step: int = 0
+    first_second: float = 0.0
+    episodes: list[State] = dataclasses.field(default_factory=list)
+
+    def ended_by(self, settings: RunSettings) -> str | None:
+        """Why no more steps may be taken, if so."""
+        if self.check_passed:
+            return "learning_check"
+        # A round takes at most one step a lane.
+        if self.steps + settings.num_envs > (settings.step_budget or math.inf):
+            return "step_budget"
+        if self.seconds >= (settings.time_budget_seconds or math.inf):
+            return "time_budget"
+        return "num_iterations" if self.steps >= settings.planned_steps else None
+
+    def is_finished(self, settings: RunSettings) -> bool:
+        """Whether its last iteration has been logged as well."""
+        return self.steps == self.first_step and self.ended_by(settings) is not None
+
+    def is_longer_than(self, settings: RunSettings) -> bool:
+        longest = min(
+            settings.planned_steps + settings.num_envs - 1, settings.step_budget or math.inf
+        )
+        return self.steps > longest
