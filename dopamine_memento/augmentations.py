@@ -15,7 +15,7 @@ def shift(stack: jax.Array, offset: jax.Array, limit: int) -> jax.Array:
     """Moves [stack, height, width, ...] down and right by `offset`, and fills with zeros."""
     channels = stack.ndim - 3
     padded = jnp.pad(stack, [(0, 0), (limit, limit), (limit, limit), *[(0, 0)] * channels])
-    corner = (0, limit - offset[0], limit - offset[1], *[0] * channels)
+    corner = jnp.pad(limit - offset, (1, channels))
     return jax.lax.dynamic_slice(padded, corner, stack.shape)
 
 

@@ -198,7 +198,8 @@ class PolicyAgent:
             self._predict(self._learned.params, mirror, stacks, step.previous_action)
         )
 
-    def _predict_stored(self, ring: StepRing, ids: np.ndarray) -> Prediction:
+    def _predict_stored(self, ring: StepRing, ids: np.ndarray) -> Tree:
+        """A `Prediction` on the host, made in pieces of one size."""
         size, parts = self._settings.minibatch_size, []
         for start in range(0, len(ids), size):
             piece = np.resize(ids[start : start + size], size)
