@@ -32,6 +32,7 @@ class Comparison:
     paired: bool
     # Those behind `scores`, where they are scores of runs and so have curves.
     runs: Sequence[Run] = ()
+    variant_number: int = 0  # In the study, so that a variant keeps its colour.
 
     @property
     def games(self) -> list[str]:
@@ -103,18 +104,25 @@ def _training_comparisons(study: Study) -> Iterator[Comparison]:
         assert run.memento is not None
         return run.memento["parent_score"] if compares_across_starts(run) else None
 
-    for variant in study.variants:
+    for number, variant in enumerate(study.variants):
         where = ", on evaluation levels" if variant.runs[0].judged_on_evaluation else ""
         if variant.role:
             runs = [run for run in variant.scored_runs if parent_score(run) is not None]
             parents = _by_game((run.game, parent_score(run)) for run in runs)
             yield Comparison(
-                f"{variant.label} over its parent{where}", _scores(runs), parents, True, runs
+                f"{variant.label} over its parent{where}",
+                _scores(runs),
+                parents,
+                True,
+                runs,
+                number,
             )
         elif variant not in study.baselines:
             baseline, runs = min(study.baselines, key=variant.distance), variant.scored_runs
             title = f"{variant.label} over {baseline.label}{where}"
-            yield Comparison(title, _scores(runs), _scores(baseline.scored_runs), False, runs)
+            yield Comparison(
+                title, _scores(runs), _scores(baseline.scored_runs), False, runs, number
+            )
 
 
 def _control_comparisons(study: Study) -> Iterator[Comparison]:

@@ -262,7 +262,9 @@ def plots(study: Study, comparisons: Sequence[Comparison]) -> Iterator[Plot]:
     caption = "The score through the episode that each of those states came from." + note
     yield plot("plateaus", "Plateau points (Figure 3)", caption, figures.score_trajectories, runs)
 
-    for number, comparison in enumerate(comparisons if len(study.games) > 1 else (), 1):
+    for number, comparison in enumerate(
+        comparisons if len(study.games) > 1 else comparisons[:1], 1
+    ):
         title = f"{comparison.title} (Figures 4, 11, 12 and 14)"
         caption = "A hatched bar is infinite: its baseline is 0."
         yield plot(f"improvement_{number}", title, caption, figures.improvement_bars, comparison)

@@ -64,15 +64,20 @@ def _median_curve(comparison: Comparison) -> pd.DataFrame:
 
 def improvement_curves(comparisons: Sequence[Comparison]) -> style.Chart:
     """The median over games of the return's improvement on the baseline's final score."""
-    curves = {c.title: _median_curve(c) for c in comparisons if c.runs}
-    numbers = pd.concat([pd.DataFrame(), *curves.values()])
+    drawn = [comparison for comparison in comparisons if comparison.runs]
+    curves = [_median_curve(comparison) for comparison in drawn]
+    numbers = pd.concat([pd.DataFrame(), *curves])
     chart, (axes,) = style.panels(numbers, min(1, len(curves)), 1, 8, 4.5)
     legend = {}
-    for number, (title, curve) in enumerate(curves.items()):
+    for comparison, curve in zip(drawn, curves, strict=True):
         percent = curve["median_percent"]
-        label = title + (" (gaps are infinite)" if np.isinf(percent).any() else "")
+        label = comparison.title + (" (gaps are infinite)" if np.isinf(percent).any() else "")
         (legend[style.plain(label, 90)],) = axes.plot(
-            curve["frames"], percent, color=style.colour(number), marker=".", markersize=4
+            curve["frames"],
+            percent,
+            color=style.colour(comparison.variant_number),
+            marker=".",
+            markersize=4,
         )
     axes.axhline(0, color="black", linewidth=0.8)
     axes.set(xlabel="Frames, the parent's included", ylabel="Median improvement (%)")
