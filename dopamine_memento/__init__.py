@@ -13,6 +13,7 @@ _MODULE_OF = {
     "measure_interference": "interference.measure",
     "write_report": "reports.page",
     "benchmark": "benchmarks.suite",
+    "load_baselines": "reports.baselines",
     "UserError": "messages",
 }
 __all__ = list(_MODULE_OF)

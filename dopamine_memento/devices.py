@@ -1,6 +1,5 @@
 """The few places where the CPU and accelerators want different treatment."""
 
-import ctypes
 import platform
 from collections.abc import Callable
 from pathlib import Path
@@ -8,11 +7,14 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
+import platformdirs
 
+from dopamine_memento import machine
 from dopamine_memento.interfaces import Tree
 
 # The rest of the device's free memory is left for activations and the compiler's scratch space.
 _STORAGE_SHARE = 0.7
+_CACHE_BYTES = 2**30
 
 Update = Callable[[Tree, Tree, Tree], tuple[Tree, Tree]]
 Prepare = Callable[[Tree, Tree, Tree], Tree]
@@ -29,10 +31,15 @@ def fits_on_accelerator(num_bytes: int) -> bool:
     return num_bytes < _STORAGE_SHARE * (stats["bytes_limit"] - stats["bytes_in_use"])
 
 
-def release_free_memory() -> None:
-    """Glibc keeps 200 MB that the compiler has freed, which would take a full run past 8 GB."""
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)
+def enable_compilation_cache() -> None:
+    """Spares each stage and resume its compiling, unless the user has set up JAX's cache."""
+    if jax.config.jax_compilation_cache_dir is None:
+        # CPU code is built for one processor and core count, and a cluster shares its homes.
+        host = f"{platform.node()}-{machine.usable_cores()}"
+        folder = platformdirs.user_cache_path("dopamine_memento") / host
+        jax.config.update("jax_compilation_cache_dir", str(folder))
+        jax.config.update("jax_compilation_cache_max_size", _CACHE_BYTES)
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
 
 
 def describe_device() -> str:

@@ -23,6 +23,12 @@ class DamagedFileError(UserError):
         super().__init__(f"{path} is missing or damaged ({reason}).")
 
 
+def shipped_folder(in_checkout: str, in_wheel: str) -> Path:
+    """A wheel holds its data inside the package; a checkout holds it beside the package."""
+    package = Path(__file__).parent
+    return package / in_wheel if (package / in_wheel).is_dir() else package.parent / in_checkout
+
+
 def check_format(version: object, path: Path) -> None:
     if not isinstance(version, int):
         raise DamagedFileError(path, "it names no format version")

@@ -18,6 +18,7 @@ from dopamine_memento.interference.settings import Interference
 from dopamine_memento.interference.sources import StoredSources
 from dopamine_memento.launchers import main
 from dopamine_memento.losses.categorical import CategoricalLoss
+from dopamine_memento.reports.findings import interference_verdict
 from dopamine_memento.training.run_directory import read_rows
 from dopamine_memento.training.stored_run import StoredRun
 from tests.helpers import command_line, fingerprint, task_bindings
@@ -190,3 +191,19 @@ def test_sampling_dynamics_count_every_sample(tmp_path):
     assert sum(stored.values()) == table["agent_steps"].iloc[-1]
     # A transition belongs to the score before its reward: each episode has one at 0.
     assert 0 <= stored[0] - table["train_episodes"].sum() <= 8
+
+
+@pytest.mark.parametrize(
+    ("own", "others", "verdict"),
+    [
+        ([-0.5, -0.4, -0.5], [0.2, 0.21, 0.2], "interference"),
+        ([0.05, 0.06, 0.05], [0.3, 0.31, 0.3], "interference"),
+        ([0.2, 0.22, 0.19], [0.2, 0.21, 0.2], "possibly overfitting"),
+        ([-0.5, -0.4, -0.5], [-0.2, -0.21, -0.2], "generalisation"),
+        ([-0.5, -0.4], [0.5, 0.62], "inconclusive"),
+        ([-0.5], [3.0], "inconclusive"),
+        ([-0.5], None, "too few contexts"),
+    ],
+)
+def test_verdicts(own, others, verdict):
+    assert interference_verdict({"transfer": {"diagonal": own, "off_diagonal": others}}) == verdict

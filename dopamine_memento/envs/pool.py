@@ -14,6 +14,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from dopamine_memento import machine
 from dopamine_memento.envs import shipping
 from dopamine_memento.envs.lane import LaneSettings
 from dopamine_memento.envs.worker import LaneGroup, step_layout
@@ -32,7 +33,7 @@ _WORKER_ENVIRONMENT = {
 
 def default_num_workers() -> int:
     """All cores of a small machine; on a larger one, two are left to feed the accelerator."""
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    cores = machine.usable_cores()
     return cores if cores <= 4 else cores - 2
 
 

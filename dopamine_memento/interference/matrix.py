@@ -16,8 +16,9 @@ from dopamine_memento.interference.partition import Context
 from dopamine_memento.interference.settings import Interference
 
 _CHUNK = 256
-# Bounds the frames that the host gathers at once, where they are not on the device.
-_MAX_BLOCK_UPDATES = 50
+# Where the host gathers the frames, small blocks keep them in its cache.
+_HOST_BLOCK_UPDATES = 5
+_DEVICE_BLOCK_UPDATES = 200
 
 
 def _chunks(positions: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
@@ -84,10 +85,12 @@ class Probe:
         """Samples uniformly from `positions`."""
         state = devices.copy((self._problem.params, self._problem.optimizer_state))
         trace = [self.before.held_out]
+        mirrored = self._problem.ring.frames.mirror is not None
+        size = _DEVICE_BLOCK_UPDATES if mirrored else _HOST_BLOCK_UPDATES
         for updates in np.diff(self.trace_updates):
             batches = rng.choice(positions, (updates, self._settings.batch_size))
-            for start in range(0, updates, _MAX_BLOCK_UPDATES):
-                block = self._batch(batches[start : start + _MAX_BLOCK_UPDATES])
+            for start in range(0, updates, size):
+                block = self._batch(batches[start : start + size])
                 # Waiting keeps gathered frames from piling up in the queue.
                 jax.block_until_ready(state)
                 state, _ = self._update_block(state, self._shared, block)

@@ -1,12 +1,11 @@
 """The circular store of steps, with each frame held once."""
 
 import math
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-import psutil
 
+from dopamine_memento import machine
 from dopamine_memento.interfaces import EnvSpec, State, Step
 from dopamine_memento.messages import UserError
 from dopamine_memento.replay.frames import FrameStore, Stacks
@@ -154,10 +153,7 @@ class StepRing:
 
 
 def _check_memory(num_bytes: int, sized_by: str) -> None:
-    total = psutil.virtual_memory().total
-    container_limit = Path("/sys/fs/cgroup/memory.max")
-    if container_limit.exists() and (limit := container_limit.read_text().strip()) != "max":
-        total = min(total, int(limit))
+    total = machine.usable_memory_bytes()
     if num_bytes > total:
         raise UserError(
             f"The stored experience would take {num_bytes / 1e9:.1f} GB, but this machine has "

@@ -118,16 +118,13 @@ def _describe_interference(study: Study) -> list[str]:
             + " ".join(findings.describe_interference(measurement))
             for run, measurement in measured.items()
         ]
-    changes = [findings.transfer(m, "off_diagonal") for m in measured.values()]
-    known = [change.value for change in changes if not np.isnan(change.value)]
-    unsure = sum(not (c.low > 0 or c.high < 0 or np.isnan(c.value)) for c in changes)
-    median = format_number(float(np.median(known)) if known else None, signed=True)
+    verdicts = collections.Counter(map(findings.interference_verdict, measured.values()))
+    changes = pd.Series([findings.transfer(m, "off_diagonal").value for m in measured.values()])
+    median = format_number(changes.dropna().median(), signed=True)
     return [
-        f"Training on one context raised the others' loss (interference) in "
-        f"{sum(c.low > 0 for c in changes)} of {len(changes)} measured runs, and lowered it "
-        f"(generalisation) in {sum(c.high < 0 for c in changes)}; {len(changes) - len(known)} had "
-        f"too few contexts, and {unsure} were inconclusive. "
-        f"The median change, in percent, was {median}."
+        f"Interference was measured in {len(measured)} runs, with these results: "
+        f"{', '.join(f'{verdict} in {count}' for verdict, count in verdicts.most_common())}. "
+        f"The median change in the other contexts' loss, in percent, was {median}."
     ]
 
 
@@ -206,6 +203,7 @@ def detail_tables(study: Study) -> Iterator[Table]:
         pd.DataFrame(
             {"Run": run.name + _staleness(run), "Contexts": len(m["contexts"])}
             | {"Merged": "yes" if m.get("merged") else "no"}
+            | {"Result": findings.interference_verdict(m)}
             | _shown({name: findings.transfer(m, region) for name, region in regions.items()}, True)
             for run in study.runs
             if (m := run.interference)

@@ -112,6 +112,23 @@ def transfer(measured: State, region: str, key: str = "transfer") -> Estimate:
     return statistics.mean(100 * np.array(repeats or [np.nan]))
 
 
+def interference_verdict(measured: State) -> str:
+    others, own = transfer(measured, "off_diagonal"), transfer(measured, "diagonal")
+    if np.isnan(others.value):
+        return "too few contexts"
+    if others.high < 0:
+        return "generalisation"
+    if not others.low > 0:
+        return "inconclusive"
+    # Overfitting to a context's few transitions raises every held-out loss, its own included.
+    excess = np.subtract(measured["transfer"]["off_diagonal"], measured["transfer"]["diagonal"])
+    return (
+        "interference"
+        if own.high < 0 or statistics.mean(excess).low > 0
+        else "possibly overfitting"
+    )
+
+
 def describe_interference(measured: State) -> list[str]:
     contexts, rows = measured["contexts"], measured["relative_change"]
     gaps = [label for label, row in zip(contexts, rows, strict=True) if set(row) == {None}]
@@ -124,13 +141,10 @@ def describe_interference(measured: State) -> list[str]:
         count = len(contexts) - len(gaps)
         sentences = [f"Interference cannot be told: it needs two usable contexts, not {count}."]
     else:
-        verdict = "interference" if others.low > 0 else "inconclusive"
-        verdict = "generalisation" if others.high < 0 else verdict
-        verdict = "a single repeat, so no verdict" if np.isnan(others.low) else verdict
         excess = change("off_diagonal", "transfer_relative_to_control")
         sentences = [
             f"Training on one context changed its own held-out loss by {change('diagonal')} on "
-            f"average, and the others' by {change('off_diagonal')}: {verdict}.",
+            f"average, and the others' by {change('off_diagonal')}: {interference_verdict(measured)}.",
             f"Earlier contexts changed by {change('backward')} and later ones by "
             f"{change('forward')}. Against the all-context control, others changed by {excess}.",
         ]

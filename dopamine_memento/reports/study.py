@@ -20,6 +20,8 @@ _NOT_OF_THE_VARIANT = {
     "num_workers",
     "frames_on_device",
     "debug_mode",
+    "profile_steps",
+    "keep_policy_period",
 }
 _MAX_SETTINGS_IN_LABEL = 3
 

@@ -11,11 +11,10 @@ from typing import Any, NamedTuple
 from gin import config as gin_config
 from gin import config_parser
 
+from dopamine_memento import storage
 from dopamine_memento.messages import UserError, suggest
 
-_PACKAGE = Path(__file__).parents[1]
-# A wheel holds the files inside the package; a checkout holds them beside it.
-SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "gin"
+SHIPPED = storage.shipped_folder("gin", "configs")
 
 
 class Key(NamedTuple):

@@ -1,16 +1,16 @@
 """The rollout loop that every agent runs on."""
 
-from collections.abc import Iterator
+from collections.abc import Generator
 
 import numpy as np
 
 from dopamine_memento.interfaces import Actor, Episode, VectorEnv
 from dopamine_memento.rewards.transforms import RewardChain
 
+Rounds = Generator[tuple[int, list[Episode]], None, None]
 
-def train_rounds(
-    envs: VectorEnv, agent: Actor, rewards: RewardChain
-) -> Iterator[tuple[int, list[Episode]]]:
+
+def train_rounds(envs: VectorEnv, agent: Actor, rewards: RewardChain) -> Rounds:
     """Yields each round's agent steps and finished episodes. Between rounds, all can be saved."""
     step = envs.current_step()
     while True:

@@ -13,7 +13,8 @@ from dopamine_memento.messages import say
 from dopamine_memento.training import logs
 from dopamine_memento.training.checkpoints import Checkpoint, Checkpoints
 from dopamine_memento.training.evaluation import play_rounds
-from dopamine_memento.training.loop import train_rounds
+from dopamine_memento.training.loop import Rounds, train_rounds
+from dopamine_memento.training.profiling import profiled
 from dopamine_memento.training.progress import Progress
 from dopamine_memento.training.run_directory import RunDirectory, read_rows
 from dopamine_memento.training.setup import Setup, Stream
@@ -56,6 +57,7 @@ class Runner:
             self._begin()
             log = logs.Logs(self._directory, self._progress.iterations)
             resources.callback(log.close)
+            self._rounds = resources.enter_context(contextlib.closing(self._open_rounds()))
             self._stop = resources.enter_context(stop_requests())
             self._bar = resources.enter_context(self._open_bar())
             while not self._progress.is_finished(self._settings):
@@ -143,11 +145,10 @@ class Runner:
     def _train(self) -> None:
         progress = self._progress
         goal = (progress.iterations + 1) * self._settings.training_steps
-        rounds = train_rounds(self._envs, self._setup.agent, self._setup.rewards)
         began = time.monotonic() - progress.seconds
         while progress.steps < goal and not self._ended_by():
             self._stop_if_asked()
-            steps, episodes = next(rounds)
+            steps, episodes = next(self._rounds)
             progress.steps += steps
             progress.seconds = time.monotonic() - began
             self._bar.update(steps)
@@ -180,6 +181,11 @@ class Runner:
             self._save()
             say(f"Saved at step {self._progress.steps:,}. Run the same command again to resume.")
             raise KeyboardInterrupt
+
+    def _open_rounds(self) -> Rounds:
+        agent, steps = self._setup.agent, self._settings.profile_steps
+        rounds = train_rounds(self._envs, agent, self._setup.rewards)
+        return profiled(rounds, agent, steps, self._directory.tensorboard) if steps else rounds
 
     def _open_bar(self) -> tqdm:
         return tqdm(

@@ -9,6 +9,7 @@ import gin
 import gymnasium
 from annotated_types import Ge, Le
 
+from dopamine_memento import devices
 from dopamine_memento.agents import create_agent
 from dopamine_memento.envs import procgen, tasks  # noqa: F401 (registers their gin names)
 from dopamine_memento.envs.atari import create_atari_environment
@@ -38,6 +39,7 @@ RESUMABLE_BINDINGS = (
     "Runner.time_budget_seconds",
     "Runner.num_workers",
     "Runner.keep_policy_period",
+    "Runner.profile_steps",
     "ReplayBuffer.frames_on_device",
     "PPOAgent.frames_on_device",
 )
@@ -74,6 +76,8 @@ class RunSettings:
     time_budget_seconds: Positive | None = None
     # Every so many iterations, the weights are kept for good.
     keep_policy_period: Count | None = None
+    # So many steps of training are recorded with JAX's profiler, once the agent is learning.
+    profile_steps: CountOrZero = 0
     learning_check: Callable[[], LearningCheck] | None = None
 
     @property
@@ -116,6 +120,7 @@ class Setup:
     """`stage` is 0, or a Memento agent's place in its chain; each stage has its own noise."""
 
     def __init__(self, stage: int = 0, skip_exploration: bool = False) -> None:
+        devices.enable_compilation_cache()
         self.stage = stage
         self.settings = settings = create_runner()
         self.check = settings.learning_check() if settings.learning_check else None

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as ocp
 
-from dopamine_memento import devices, storage
+from dopamine_memento import machine, storage
 from dopamine_memento.interfaces import Tree
 from dopamine_memento.messages import UserError
 
@@ -30,7 +30,7 @@ def _checksum(arrays: dict[str, np.ndarray]) -> np.ndarray:
 
 
 def save_weights(path: Path, weights: Tree) -> None:
-    devices.release_free_memory()  # Orbax is about to make copies.
+    machine.release_free_memory()  # Orbax is about to make copies.
     arrays = {name: np.asarray(leaf) for name, leaf in _by_name(weights).items()}
     for name, array in arrays.items():
         if array.dtype.kind == "f" and not np.isfinite(array).all():
@@ -44,7 +44,7 @@ def save_weights(path: Path, weights: Tree) -> None:
         raise OSError(f"Cannot write {path}: {error}") from error
     for written in path.rglob("*"):
         storage.sync(written)
-    devices.release_free_memory()
+    machine.release_free_memory()
 
 
 def load_weights(path: Path, like: Tree) -> Tree:

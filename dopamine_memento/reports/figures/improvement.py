@@ -32,7 +32,7 @@ def improvement_bars(comparison: Comparison) -> style.Chart:
         axes.yaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
     axes.axhline(0, color="black", linewidth=0.8)
     axes.use_sticky_edges = False
-    axes.margins(y=0.15)
+    axes.margins(y=0.22)
     axes.set_xticks(range(len(table)), map(style.plain, table["game"]), rotation=90 * crowded)
     margin = max(1, (6 - len(table)) / 2)
     axes.set(xlim=(-margin, len(table) - 1 + margin), ylabel="Improvement (%)")

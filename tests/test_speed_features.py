@@ -1,0 +1,65 @@
+"""What speed rests on. The timings themselves belong to `benchmark`."""
+
+import logging
+
+import jax
+import pytest
+
+from dopamine_memento import UserError, benchmark, load_baselines, train
+from dopamine_memento.training.config import Config
+from dopamine_memento.training.runner import Runner
+from tests.helpers import SMALL_RAINBOW, TINY_ATARI, policy_bindings, results, task_bindings
+
+EVALUATED = ["create_runner.schedule = 'continuous_train_and_eval'", "Runner.evaluation_steps = 30"]
+
+
+@pytest.mark.parametrize(
+    ("files", "bindings"),
+    [
+        (SMALL_RAINBOW, TINY_ATARI),
+        ([], task_bindings("ConflictingCorridor", ReplayBuffer__frames_on_device=True)),
+        ([], policy_bindings("ConflictingCorridor", "ppg", Runner__training_steps=600)),
+    ],
+    ids=["rainbow", "dqn with a mirror", "ppg"],
+)
+def test_nothing_is_traced_after_the_first_iteration(
+    files, bindings, tmp_path, monkeypatch, caplog
+):
+    run_iteration, traces = Runner._run_iteration, []
+
+    def counted(runner, log):
+        caplog.clear()
+        run_iteration(runner, log)
+        traces.append(sum("Finished tracing" in message for message in caplog.messages))
+
+    monkeypatch.setattr(Runner, "_run_iteration", counted)
+    with jax.log_compiles(), caplog.at_level(logging.WARNING):
+        train(tmp_path, files, [*bindings, *EVALUATED, "Runner.num_iterations = 4"])
+    assert traces[0] > 0 and traces[1:] == [0, 0, 0]
+
+
+def test_a_profile_is_recorded_and_changes_no_result(tmp_path):
+    train(tmp_path / "plain", [], task_bindings("Chain"))
+    train(tmp_path / "profiled", [], task_bindings("Chain", Runner__profile_steps=300))
+    assert results(tmp_path / "profiled") == results(tmp_path / "plain")
+    assert len(list((tmp_path / "profiled/tensorboard").rglob("*.xplane.pb"))) == 1
+
+
+@pytest.mark.parametrize(("name", "agent"), [("dqn", "JaxDQNAgent"), ("c51", "JaxRainbowAgent")])
+def test_the_fast_override_learns_as_many_samples_a_frame(name, agent):
+    config = Config().extend([f"atari/{name}.gin", "atari/fast.gin"])
+    assert config.get("ReplayBuffer.batch_size") == 8 * config.get(f"{agent}.update_period") > 32
+
+
+def test_benchmark_gives_each_row_with_its_limit():
+    (row,) = benchmark(["emulator"], ["pong"], seconds=1).itertuples()
+    assert (row.name, row.limited_by) == ("Emulator alone, Pong", "AtariVectorEnv")
+    assert row.ratio == row.value / row.limit > 0
+    with pytest.raises(UserError, match="no group 'emulater'"):
+        benchmark(["emulater"])
+
+
+def test_every_baseline_says_how_it_was_made():
+    table = load_baselines()
+    assert table[["command", "commit", "hardware", "wall_seconds"]].notna().all(axis=None)
+    assert table.groupby("run")["frames"].is_monotonic_increasing.all()
