@@ -120,4 +120,4 @@ def _announce(directory: RunDirectory, manifest: State, settings: RunSettings) -
         starts = f"{count} start states, median score" if count > 1 else "a start state of score"
         say(f"Memento stage {memento['stage']}: {memento['weights']} weights, {starts} {score:g}.")
         if memento["starts_at_game_start"]:
-            say("The parent's score never rose before its game ended: this is the game's start.")
+            say("The score never rose in the chosen episodes, so this is the game's start.")

@@ -64,7 +64,9 @@ def describe_launch(run: Run) -> list[str]:
     starts = f"{count} states with a median score" if count > 1 else "a state with a score"
     sentences = [f"Memento began at {starts} of {score}, with {run.memento['weights']} weights."]
     if run.memento["starts_at_game_start"]:
-        sentences.append("The score never rose before the end, so that is the game's start.")
+        sentences.append(
+            "The score never rose in the chosen episodes, so that is the game's start."
+        )
     baseline = run.memento["parent_score"]
     if run.score is not None and baseline is not None and compares_across_starts(run):
         percent = format_number(float(statistics.improvement(run.score, baseline)), signed=True)
@@ -144,7 +146,8 @@ def describe_interference(measured: State) -> list[str]:
         excess = change("off_diagonal", "transfer_relative_to_control")
         sentences = [
             f"Training on one context changed its own held-out loss by {change('diagonal')} on "
-            f"average, and the others' by {change('off_diagonal')}: {interference_verdict(measured)}.",
+            f"average, and the others' by {change('off_diagonal')}: "
+            f"{interference_verdict(measured)}.",
             f"Earlier contexts changed by {change('backward')} and later ones by "
             f"{change('forward')}. Against the all-context control, others changed by {excess}.",
         ]
