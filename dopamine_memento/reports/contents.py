@@ -80,7 +80,7 @@ def opening(study: Study, comparisons: Sequence[Comparison]) -> list[str]:
 
 def _describe_stalls(study: Study) -> Iterator[str]:
     for variant in (variant for variant in study.variants if not variant.role):
-        runs = variant.scored_runs
+        runs = [run for run in variant.originals if run.finished]
         trends = collections.Counter(run.trend for run in runs)
         games = len({run.game for run in runs})
         yield (
@@ -194,12 +194,12 @@ def _final_scores(runs: Sequence[Run]) -> dict[str, dict[Run, float]]:
 
 
 def detail_tables(study: Study) -> Iterator[Table]:
-    regions = {"Own": "diagonal", "Earlier": "backward", "Later": "forward"}
+    regions = {"Own": "diagonal", "Lower": "backward", "Higher": "forward"}
     yield Table(
         "interference",
         "Interference by run",
-        "Mean change in held-out loss after training on one context: of its own, of earlier ones "
-        "(backward transfer) and of later ones (forward). The 95% intervals are over repeats.",
+        "Mean change in held-out loss after training on one context: of its own, of lower ones "
+        "(backward transfer) and of higher ones (forward). The 95% intervals are over repeats.",
         pd.DataFrame(
             {"Run": run.name + _staleness(run), "Contexts": len(m["contexts"])}
             | {"Merged": "yes" if m.get("merged") else "no"}

@@ -148,7 +148,7 @@ def describe_interference(measured: State) -> list[str]:
             f"Training on one context changed its own held-out loss by {change('diagonal')} on "
             f"average, and the others' by {change('off_diagonal')}: "
             f"{interference_verdict(measured)}.",
-            f"Earlier contexts changed by {change('backward')} and later ones by "
+            f"Lower contexts changed by {change('backward')} and higher ones by "
             f"{change('forward')}. Against the all-context control, others changed by {excess}.",
         ]
     if len(sentences) > 1:
@@ -158,7 +158,7 @@ def describe_interference(measured: State) -> list[str]:
     if gaps:
         sentences.append(f"Too few transitions, or no loss, to measure: {', '.join(gaps)}.")
     if left_out := measured.get("values_left_out"):
-        sentences.append(f"{left_out} later contexts lie beyond Interference.max_contexts.")
+        sentences.append(f"{left_out} higher contexts lie beyond Interference.max_contexts.")
     return sentences
 
 

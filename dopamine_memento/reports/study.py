@@ -83,7 +83,7 @@ class Study:
     def examples(self, runs: Sequence[Run], limit: int) -> list[Run]:
         """The first run of each game and variant, for figures that give each run a panel."""
         first: dict[tuple[str, int], Run] = {}
-        for run in runs:
+        for run in sorted(runs, key=lambda run: not run.finished):
             first.setdefault((run.game, self.variants.index(self.variant_of[run])), run)
         return [first[key] for key in sorted(first, key=lambda key: key[::-1])][:limit]
 
