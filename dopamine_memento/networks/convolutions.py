@@ -8,8 +8,9 @@ import jax.numpy as jnp
 
 from dopamine_memento import devices
 
-# Below this, a second core does not repay the split.
-_MIN_BATCH_TO_SPLIT = 16
+_MIN_PIECE = 4
+# Each piece is compiled apart.
+_MAX_PIECES = 8
 
 
 def convolve_patches(
@@ -34,11 +35,12 @@ def convolve_patches(
     return (patches @ weights).reshape(len(x), height, width, -1)
 
 
-def in_halves(layers: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
-    """Applies per-example layers. The CPU's convolutions share cores badly, so it gets two jobs."""
-    if devices.on_accelerator() or len(x) < _MIN_BATCH_TO_SPLIT:
+def in_pieces(layers: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
+    """Applies per-example layers. On the CPU, small pieces stay in cache and share cores well."""
+    count = 1 if devices.on_accelerator() else min(len(x) // _MIN_PIECE, _MAX_PIECES)
+    if count <= 1:
         return layers(x)
-    return jnp.concatenate([layers(half) for half in jnp.array_split(x, 2)])
+    return jnp.concatenate([layers(piece) for piece in jnp.array_split(x, count)])
 
 
 def max_pool(x: jax.Array) -> jax.Array:

@@ -14,7 +14,7 @@ from annotated_types import MinLen
 from dopamine_memento import devices
 from dopamine_memento.interfaces import Count, Positive
 from dopamine_memento.messages import UserError
-from dopamine_memento.networks.convolutions import convolve_patches, in_halves, max_pool
+from dopamine_memento.networks.convolutions import convolve_patches, in_pieces, max_pool
 
 Initializer = jax.nn.initializers.Initializer
 TorsoFactory = Callable[..., nn.Module]
@@ -83,7 +83,7 @@ class Torso(nn.Module):
     def convolve(self, x: jax.Array, convs: Sequence[nn.Conv]) -> jax.Array:
         """Each convolution in turn, with a ReLU after it."""
         self.check_images(x)
-        return in_halves(lambda x: functools.reduce(lambda x, f: nn.relu(f(x)), convs, x), x)
+        return in_pieces(lambda x: functools.reduce(lambda x, f: nn.relu(f(x)), convs, x), x)
 
     def check_images(self, x: jax.Array) -> None:
         if x.ndim != 4:
