@@ -11,6 +11,7 @@ import pandas as pd
 from dopamine_memento import devices
 from dopamine_memento.benchmarks.timing import Row, duration
 from dopamine_memento.interference.measure import measure_interference
+from dopamine_memento.messages import UserError
 from dopamine_memento.reports.page import write_report
 from dopamine_memento.runs import train
 
@@ -43,10 +44,10 @@ def _time_dopamine(agent: str, game: str, seconds: float) -> Sequence[float | No
     if importlib.util.find_spec("dopamine") is None:
         return None, None
     script = [sys.executable, "-P", str(Path(__file__).with_name("peer.py"))]
-    output = subprocess.check_output(
-        [*script, agent, game, str(seconds)], stderr=subprocess.DEVNULL
-    )
-    return [float(line) for line in output.split()[-2:]]
+    peer = subprocess.run([*script, agent, game, str(seconds)], capture_output=True, text=True)
+    if peer.returncode:
+        raise UserError(f"Dopamine's own agent failed: {peer.stderr.strip().splitlines()[-1]}")
+    return [float(line) for line in peer.stdout.split()[-2:]]
 
 
 def published(game: str, seconds: float, scratch: Path) -> Iterator[Row]:

@@ -3,7 +3,6 @@
 Usage: peer.py dqn|rainbow GAME SECONDS. Prints training and evaluation steps a second.
 """
 
-import importlib.util
 import sys
 import time
 from typing import Any
@@ -11,22 +10,15 @@ from unittest import mock
 
 _WARM_UP_STEPS = 1000
 # Dopamine imports these, but its JAX agents on Atari do no work in them.
-_OPTIONAL = {
-    "tensorflow": ["tensorflow"],
-    "tensorflow_probability": [
-        "tensorflow_probability",
-        "tensorflow_probability.substrates",
-        "dopamine.jax.continuous_networks",
-    ],
-    "gym": ["gym", "gym.wrappers", "gym.wrappers.time_limit"],
-    "baselines": ["baselines", "baselines.common"],
-}
+_STOOD_IN_FOR = (
+    "baselines baselines.common dopamine.jax.continuous_networks gym gym.wrappers "
+    "gym.wrappers.time_limit tensorflow tensorflow_probability tensorflow_probability.substrates"
+)
 
 
 def _create(name: str, game: str) -> tuple[Any, Any]:
-    for package, modules in _OPTIONAL.items():
-        if importlib.util.find_spec(package) is None:
-            sys.modules.update({module: mock.MagicMock() for module in modules})
+    for module in _STOOD_IN_FOR.split():
+        sys.modules[module] = mock.MagicMock()
     import gin
     from dopamine.discrete_domains.atari_lib import create_atari_environment
     from dopamine.jax.agents.dqn.dqn_agent import JaxDQNAgent
