@@ -70,7 +70,7 @@ class RunSettings:
     reward_transforms: Sequence[TransformFactory] = ()
     seed: CountOrZero = 0
     num_envs: _LaneCount = 32
-    num_eval_envs: _LaneCount = 8
+    num_eval_envs: _LaneCount = 16
     num_workers: CountOrZero | None = None
     step_budget: Count | None = None
     time_budget_seconds: Positive | None = None
