@@ -33,7 +33,7 @@ def fits_on_accelerator(num_bytes: int) -> bool:
 
 def enable_compilation_cache() -> None:
     """Spares each stage and resume its compiling, unless the user has set up JAX's cache."""
-    if jax.config.jax_compilation_cache_dir is None:
+    if jax.config.values["jax_compilation_cache_dir"] is None:
         # CPU code is built for one processor and core count, and a cluster shares its homes.
         host = f"{platform.node()}-{machine.usable_cores()}"
         folder = platformdirs.user_cache_path("dopamine_memento") / host

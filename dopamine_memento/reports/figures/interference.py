@@ -6,6 +6,7 @@ import matplotlib
 import numpy as np
 import pandas as pd
 from matplotlib.artist import Artist
+from matplotlib.colors import Normalize, SymLogNorm
 from matplotlib.lines import Line2D
 
 from dopamine_memento.reports.figures import style
@@ -36,12 +37,19 @@ def interference_matrices(runs: Sequence[Run], key: str = "relative_change") -> 
     for axes, (run, m) in zip(grid, measured.items(), strict=True):
         matrix, labels = np.array(m[key], float) * (1 if is_cosine else 100), m["contexts"]
         limit = 1 if is_cosine else np.abs(matrix[np.isfinite(matrix)]).max(initial=1)
-        image = axes.imshow(matrix, colours, vmin=-limit, vmax=limit)
-        chart.colorbar(image, label="Cosine" if is_cosine else "Change in loss (%)", shrink=0.8)
+        # Past 100%, a linear scale would let one large entry wash out the rest.
+        wide = limit > 100
+        norm = SymLogNorm(20, vmin=-limit, vmax=limit) if wide else Normalize(-limit, limit)
+        chart.colorbar(
+            axes.imshow(matrix, colours, norm),
+            label="Cosine" if is_cosine else "Change in loss (%)",
+            shrink=0.8,
+            format="{x:g}",
+        )
         for (row, column), value in np.ndenumerate(matrix):
             if len(labels) <= _MAX_ANNOTATED_CONTEXTS:
                 text = "n/a" if np.isnan(value) else f"{value:+z.{2 if is_cosine else 0}f}"
-                ink = "white" if abs(value) > 0.6 * limit else "black"
+                ink = "white" if abs(norm(np.nan_to_num(value)) - 0.5) > 0.3 else "black"
                 axes.text(column, row, text, ha="center", va="center", fontsize=8, color=ink)
         axes.set_xticks(range(len(labels)), labels, rotation=45, ha="right")
         axes.set_yticks(range(len(labels)), labels)
