@@ -11,7 +11,7 @@ from dopamine_memento import UserError, run_experiment, write_report
 from dopamine_memento.reports import figures, normalised
 from dopamine_memento.reports.comparisons import Comparison, compare
 from dopamine_memento.reports.study import Study
-from tests.helpers import SMALL_RAINBOW, TINY_ATARI
+from tests.helpers import SMALL_RAINBOW, TINY_ATARI, task_bindings
 
 
 def fake_run(path, game, returns, seed=0, parent_score=None, planned=None, settings=""):
@@ -174,3 +174,12 @@ def test_a_copy_of_a_run_is_not_another_seed_and_links_are_followed(tmp_path):
     (tmp_path / "runs/loop").symlink_to(tmp_path / "runs")
     (variant,) = Study(tmp_path / "runs").variants
     assert len(variant.runs) == 2 and len(variant.scored_runs) == 1
+
+
+def test_a_copy_of_an_experiment_is_not_another_seed_of_its_controls(tmp_path):
+    quick = {"Experiment__num_episodes": 2, "Experiment__measure_interference": False}
+    run_experiment(tmp_path / "first", [], task_bindings("ConflictingCorridor", **quick))
+    shutil.copytree(tmp_path / "first", tmp_path / "backup")
+    comparisons = compare(Study(tmp_path))
+    assert any("frozen parent" in comparison.title for comparison in comparisons)
+    assert all(comparison.by_game()["seeds"].tolist() == [1] for comparison in comparisons)

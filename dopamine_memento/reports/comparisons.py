@@ -132,7 +132,8 @@ def _control_comparisons(study: Study) -> Iterator[Comparison]:
         for stage in experiment.stages
     }
     for variant in study.variants:
-        own = [stages[run.directory.path] for run in variant.runs if run.directory.path in stages]
+        paths = [run.directory.path for run in variant.originals]
+        own = [stages[path] for path in paths if path in stages]
         for ours, theirs, title in _CONTROLS:
             # Only the first stage's continued parent plays whole games.
             usable = [s for s in own if s.returns[ours] and (ours != "relay" or s.number == 1)]
