@@ -150,9 +150,8 @@ def describe_interference(measured: State) -> list[str]:
             f"{interference_verdict(measured)}.",
             f"Lower contexts changed by {change('backward')} and higher ones by "
             f"{change('forward')}. Against the all-context control, others changed by {excess}.",
+            "These intervals cover only the order of training batches.",
         ]
-    if len(sentences) > 1:
-        sentences.append("These intervals cover only the order of training batches.")
     if measured.get("merged"):
         sentences.append("Neighbouring contexts were merged to get a matrix.")
     if gaps:
