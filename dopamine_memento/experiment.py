@@ -24,6 +24,7 @@ from dopamine_memento.training.progress import Progress
 from dopamine_memento.training.run_directory import (
     ExperimentLayout,
     RunDirectory,
+    SweepLayout,
     check_unclaimed,
     locked,
 )
@@ -34,7 +35,7 @@ _PARENT_DIR = "Memento.parent_dir"
 
 
 @dataclasses.dataclass(frozen=True)
-class _Plan:
+class Plan:
     whole: Config
     stages: list[Config]  # The parent first.
     num_episodes: int
@@ -51,7 +52,7 @@ def run_experiment(
     layout = ExperimentLayout(base_dir)
     begun = layout.record.exists()
     own_files = [layout.config.absolute()] if begun and not gin_files else gin_files
-    plan = _plan(Config().extend(own_files, gin_bindings))
+    plan = plan_experiment(Config().extend(own_files, gin_bindings))
     _check_directory(layout, plan, begun)
     with locked(layout.path):
         # Earlier scores stay out of reports until their stage is known to be unchanged.
@@ -78,7 +79,7 @@ def run_experiment(
     return result
 
 
-def _plan(config: Config) -> _Plan:
+def plan_experiment(config: Config) -> Plan:
     """Builds every stage's parts once, so that a bad binding stops the experiment at its start."""
     with config.active():
         settings = Setup().settings
@@ -99,13 +100,14 @@ def _plan(config: Config) -> _Plan:
     added = {key: value for key, value in whole.bindings.items() if key not in child.bindings}
     own = {key: value for key, value in added.items() if key.configurable != "Experiment"}
     measuring = Config(config.imports, {**parent.bindings, **own}) if own else None
-    return _Plan(whole, [parent, *children], experiment.num_episodes, measuring)
+    return Plan(whole, [parent, *children], experiment.num_episodes, measuring)
 
 
-def _check_directory(layout: ExperimentLayout, plan: _Plan, begun: bool) -> None:
+def _check_directory(layout: ExperimentLayout, plan: Plan, begun: bool) -> None:
     if not begun:
         runs = [layout.stage(number).path for number in range(len(plan.stages))]
         own = [layout.config, layout.curves, layout.path / PAGE, RunDirectory(layout.path).manifest]
+        own.append(SweepLayout(layout.path).record)
         check_unclaimed(layout.path, [*runs, *own])
     elif "scores" not in storage.read_json(layout.record):
         raise UserError(f"{layout.record} was not written by dopamine_memento.")
@@ -136,6 +138,8 @@ def _train_stage(layout: ExperimentLayout, number: int, config: Config) -> None:
     parent = StoredRun(layout.stage(number - 1).path)
     memento, continued = layout.stage(number), layout.continued(number)
     parent_dir = str(parent.directory.path)
+    if not continued.exists:
+        parent.directory.check_replay_remains()
     if memento.config.exists():
         existing = StoredRun(memento.path)
         origin = existing.manifest["memento"]

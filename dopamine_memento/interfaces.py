@@ -166,6 +166,8 @@ class RowLog(Protocol):
         """Writable, contiguous views that together hold `rows`."""
 
 
+# Fills an array with the next bytes of a file.
+ReadInto = Callable[[np.ndarray], None]
 Policy = Callable[[Step], np.ndarray]
 
 
@@ -207,6 +209,10 @@ class Agent(Actor, Stateful, Protocol):
 
     @property
     def experience(self) -> RowLog: ...
+
+    @property
+    def experience_steps(self) -> int:
+        """How many steps `experience` will hold."""
 
     def allocate(self, num_start_states: int) -> None:
         """Reserves the memory for training, which evaluation alone does not need."""

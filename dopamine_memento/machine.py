@@ -8,10 +8,14 @@ from pathlib import Path
 
 import psutil
 
+# XLA sizes its thread pool by this, and a sweep sets it to share a machine among runs.
+CORES_VARIABLE = "PJRT_NPROC"
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
 def usable_cores() -> int:
+    if CORES_VARIABLE in os.environ:
+        return int(os.environ[CORES_VARIABLE])
     return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 

@@ -1,14 +1,29 @@
 """What the library tells its user: errors that they can fix, and notes on the way."""
 
+import contextlib
 import difflib
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from tqdm.auto import tqdm
+
+INTERRUPTED = 130  # The exit code.
 
 
 class UserError(Exception):
     """A problem with the input or the machine. Commands print its first line and no traceback."""
+
+
+@contextlib.contextmanager
+def exit_plainly() -> Iterator[None]:
+    """Ends a command on a known failure with one line, and no traceback."""
+    try:
+        yield
+    except (UserError, OSError) as error:
+        # Gin appends lines about its own call stack.
+        sys.exit(f"Error: {str(error).splitlines()[0]}")
+    except KeyboardInterrupt:
+        sys.exit(INTERRUPTED)
 
 
 def say(message: str) -> None:

@@ -51,6 +51,9 @@ def train_with(directory: RunDirectory, config: Config) -> None:
             if stored.is_longer_than(setup.settings):
                 say(f"{directory.path} has already trained for longer than that; nothing to do.")
                 return
+            if directory.replay_was_dropped and stored.progress().is_finished(setup.settings):
+                return
+            directory.check_replay_remains()
             start_states = stored.start_states(setup)
         else:
             start_states = inheritance.start_states if inheritance else []

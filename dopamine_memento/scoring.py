@@ -29,9 +29,9 @@ _EVALUATION_PARAMETERS = (
 
 def _check_changes(config: Config, stored: Config) -> None:
     for key, value in config.bindings.items():
-        module = gin_files.module_of(key.selector)
-        is_free = ".envs." in module or not module.startswith("dopamine_memento.")
-        is_free |= key.parameter in _EVALUATION_PARAMETERS
+        is_free = (
+            gin_files.may_shape_the_environment(key) or key.parameter in _EVALUATION_PARAMETERS
+        )
         if not is_free and value != stored.bindings.get(key, ...):
             raise UserError(
                 f"{key} cannot be changed for an evaluation. The environment's bindings can, and "

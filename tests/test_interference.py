@@ -101,7 +101,7 @@ def test_conflicting_targets_interfere_and_measuring_changes_nothing(conflicting
 def test_a_row_does_not_depend_on_the_order_of_rows(conflicting):
     run, settings = StoredRun(conflicting), Interference(half, num_updates=30, trace_points=1)
     with run.restored() as (setup, checkpoint):
-        problem = setup.agent.frozen_problem(StoredSources(run, setup, checkpoint))
+        problem = setup.agent.frozen_problem(StoredSources(run, setup, checkpoint, Interference()))
     split = _partition(problem, settings, np.random.default_rng(0))
 
     def rows(order):

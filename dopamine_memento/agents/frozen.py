@@ -29,6 +29,13 @@ class FrozenProblem:
 class Sources(Protocol):
     """Where an agent that has only its weights can get experience."""
 
+    @property
+    def updates(self) -> int:
+        """How many the agent had made."""
+
+    def dataset(self) -> StepRing | None:
+        """The episodes that the user chose in place of the agent's own, if any."""
+
     def restore_replay(self) -> None:
         """Gives the agent the rest of its checkpoint."""
 

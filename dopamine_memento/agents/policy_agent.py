@@ -96,13 +96,18 @@ class PolicyAgent:
     def weights(self, weights: Tree) -> None:
         self._learned, self._scaler.moments = weights["network"], weights["reward_moments"]
 
-    def allocate(self, num_start_states: int) -> None:
+    @property
+    def experience_steps(self) -> int:
         rows, lanes = self._value_targets.shape
+        return (rows + self.stack_size) * lanes
+
+    def allocate(self, num_start_states: int) -> None:
+        lanes = self._value_targets.shape[1]
         self.experience = StepRing(
             self.learner.spec,
             self.stack_size,
             lanes,
-            rows + self.stack_size,
+            self.experience_steps // lanes,
             num_start_states,
             self._settings.frames_on_device,
             sized_by="Runner.num_envs, PPOAgent.rollout_steps or AuxiliaryPhase.period_rollouts",
@@ -145,14 +150,14 @@ class PolicyAgent:
 
     def frozen_problem(self, sources: Sources) -> FrozenProblem:
         """Fresh rollouts, with the value targets that the agent would give them now."""
-        ring = sources.play()
+        ring = sources.dataset() or sources.play()
         rollout, ids = _Rollout.read(ring, ring.rows[:-1]), ring.ids(ring.rows)
         values = self._predict_stored(ring, ids).value.reshape(len(ring.rows), -1)
         advantages = self._advantages(rollout, self._scaler.scale(rollout.reward), values)
-        targets = (values[:-1] + advantages).astype(np.float32).ravel()
+        targets = (values[:-1] + advantages).astype(np.float32).ravel()  # A new ring's ids.
         return FrozenProblem(
             ring=ring,
-            ids=np.flatnonzero(rollout.acted),  # A new ring's ids begin at 0.
+            ids=ring.transition_ids(ring.rows[:-1]),
             examples=lambda ids: _select(ring, ids, value_target=targets[ids]),
             losses=self.learner.value_losses,
             params=self._learned.params,

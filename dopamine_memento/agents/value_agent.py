@@ -81,6 +81,10 @@ class ValueAgent:
     def experience(self) -> StepRing:
         return self.replay.ring
 
+    @property
+    def experience_steps(self) -> int:
+        return self.replay.num_slots
+
     def allocate(self, num_start_states: int) -> None:
         self.replay.allocate(num_start_states)
 
@@ -118,14 +122,18 @@ class ValueAgent:
 
     def frozen_problem(self, sources: Sources) -> FrozenProblem:
         """The replay's transitions, with targets from the target network as it stands."""
-        sources.restore_replay()
         weights, replay = self.weights, self.replay
+        if ring := sources.dataset():
+            ids = ring.transition_ids(ring.rows[:-1])
+        else:
+            sources.restore_replay()
+            ring, ids = replay.ring, replay.transition_ids()
         examples = jax.jit(self.learner.examples)
         return FrozenProblem(
-            ring=replay.ring,
-            ids=replay.transition_ids(),
+            ring=ring,
+            ids=ids,
             examples=lambda ids: examples(
-                weights, replay.ring.frames.mirror, replay.transitions(ids)
+                weights, ring.frames.mirror, replay.transitions(ids, ring)
             ),
             losses=self.learner.excess_losses,
             params=weights.online,
@@ -133,7 +141,7 @@ class ValueAgent:
             optimizer_state=weights.optimizer,
             notes={
                 "source": "replay",
-                "target_age_updates": self._cadence.target_age(self.updates),
+                "target_age_updates": self._cadence.target_age(sources.updates),
             },
         )
 

@@ -11,8 +11,8 @@ from dopamine_memento.agents.optimizers import descend
 from dopamine_memento.interfaces import EnvSpec, Tree
 from dopamine_memento.losses import ValueLoss
 from dopamine_memento.networks.heads import ValueNetwork
-from dopamine_memento.replay.buffer import Transitions
 from dopamine_memento.replay.frames import Stacks
+from dopamine_memento.replay.ring import Transitions
 
 
 class ValueWeights(NamedTuple):

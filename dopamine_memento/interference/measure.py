@@ -55,10 +55,12 @@ def measure_run(run: StoredRun, config: Config, reuse: bool = False) -> State:
         if reuse and path.exists() and origin.items() <= (old := storage.read_json(path)).items():
             return old
         say(f"Measuring interference in {run.directory.path}.")
-        problem = setup.agent.frozen_problem(
-            StoredSources(run, setup, checkpoint, settings.rollout_steps)
-        )
-        measured = measure(problem, settings, setup.seed(Stream.INTERFERENCE)) | origin
+        sources = StoredSources(run, setup, checkpoint, settings)
+        problem = setup.agent.frozen_problem(sources)
+        measured = measure(problem, settings, setup.seed(Stream.INTERFERENCE))
+        measured |= sources.notes | origin
+        if measured.get("clipped_rewards"):
+            measured["context_function"] += " of clipped rewards"
     if reuse and path.exists():  # It may be one that the user made by hand.
         path.replace(path.with_suffix(".replaced.json"))
     storage.write_json(path, measured)

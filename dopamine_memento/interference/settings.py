@@ -27,3 +27,6 @@ class Interference:
     num_repeats: Count = 3
     trace_points: Count = 10
     rollout_steps: Count = 50_000  # Of fresh play, for agents that have no replay.
+    # An export or RL Unplugged's Atari data, to use in place of the run's own experience.
+    dataset: str | None = None
+    dataset_steps: Count = 1_000_000  # Its first episodes are read, up to this many steps.

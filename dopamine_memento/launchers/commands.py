@@ -23,6 +23,11 @@ _FLAGS: dict[str, tuple[Callable[..., object], object, str]] = {
     "groups": (flags.DEFINE_list, [], "Which groups to time, such as emulator,cts (default all)."),
     "games": (flags.DEFINE_list, ["Breakout"], "Atari games, with commas (default Breakout)."),
     "seconds": (flags.DEFINE_float, 10, "Roughly how long to measure each rate (default 10)."),
+    "dry_run": (flags.DEFINE_bool, False, "Only list the runs, with their memory and disk."),
+    "ray_address": (flags.DEFINE_string, None, "Run on the Ray cluster at HOST:PORT, or 'auto'."),
+    "output_dir": (flags.DEFINE_string, None, "Where to write (default BASE_DIR/rlds)."),
+    "play_episodes": (flags.DEFINE_integer, None, "Play so many episodes, in place of the replay."),
+    "overwrite": (flags.DEFINE_bool, False, "Replace an earlier export."),
     "baseline": (flags.DEFINE_string, None, "A run of the variant to compare the others with."),
 }
 
@@ -41,15 +46,20 @@ def define_flags() -> flags.FlagValues:
     return values
 
 
+def _arguments(values: flags.FlagValues) -> dict[str, object]:
+    """A command's flags, which are named as its function's parameters are."""
+    return {name: values[name].value for name in values}
+
+
 def _train(values: flags.FlagValues) -> None:
-    dopamine_memento.train(values.base_dir, values.gin_files, values.gin_bindings)
+    dopamine_memento.train(**_arguments(values))
 
 
 def _experiment(values: flags.FlagValues) -> None:
     from dopamine_memento.reports.findings import summarize
     from dopamine_memento.reports.page import PAGE
 
-    result = dopamine_memento.run_experiment(values.base_dir, values.gin_files, values.gin_bindings)
+    result = dopamine_memento.run_experiment(**_arguments(values))
     print(f"\n{summarize(result)}\n\nCurves: {result.layout.curves}")
     print(f"Report: {result.layout.path / PAGE}")
 
@@ -57,9 +67,7 @@ def _experiment(values: flags.FlagValues) -> None:
 def _evaluate(values: flags.FlagValues) -> None:
     from dopamine_memento.reports import statistics
 
-    episodes = dopamine_memento.evaluate(
-        **{name: values[name].value for name in COMMANDS["evaluate"].flag_names}
-    )
+    episodes = dopamine_memento.evaluate(**_arguments(values))
     returns = episodes["return"]
     print(
         f"Mean return of {len(episodes)} episodes: {statistics.mean(returns.to_numpy()).show()} "
@@ -73,8 +81,7 @@ def _evaluate(values: flags.FlagValues) -> None:
 def _interference(values: flags.FlagValues) -> None:
     from dopamine_memento.reports.findings import describe_interference, matrix_table
 
-    arguments = (values.base_dir, values.gin_files, values.gin_bindings)
-    measured = dopamine_memento.measure_interference(*arguments)
+    measured = dopamine_memento.measure_interference(**_arguments(values))
     print("Change in the loss of each context (columns) after training on one (rows):")
     print(matrix_table(measured).to_string(), *describe_interference(measured), sep="\n")
 
@@ -88,10 +95,22 @@ def _report(values: flags.FlagValues) -> None:
     print(f"Report: {dopamine_memento.write_report(values.base_dir, values.baseline, groups)}")
 
 
+def _sweep(values: flags.FlagValues) -> None:
+    table = dopamine_memento.run_sweep(**_arguments(values))
+    if values.dry_run:
+        print(table.to_string(index=False, float_format="{:.2f}".format))
+    else:
+        print(f"All {len(table)} runs have finished. `report` on this directory compares them.")
+
+
+def _export(values: flags.FlagValues) -> None:
+    print(f"Dataset: {dopamine_memento.export_dataset(**_arguments(values))}")
+
+
 def _benchmark(values: flags.FlagValues) -> None:
     from dopamine_memento.reports.statistics import format_number
 
-    table = dopamine_memento.benchmark(values.groups, values.games, values.seconds)
+    table = dopamine_memento.benchmark(**_arguments(values))
     print(table.to_string(index=False, na_rep="", float_format=format_number))
 
 
@@ -121,10 +140,20 @@ COMMANDS = {
     "interference": Command(
         "Measures how learning one part of a game changes the others.", _GIN_FLAGS, _interference
     ),
+    "sweep": Command(
+        "Runs or resumes a grid of runs or experiments, here or on Ray.",
+        (*_GIN_FLAGS, "dry_run", "ray_address"),
+        _sweep,
+    ),
     "report": Command(
-        "Writes report.html for a run, an experiment or a folder of them.",
+        "Writes report.html for a run, an experiment, a sweep or a folder of them.",
         ("base_dir", "baseline", "game_groups"),
         _report,
+    ),
+    "export": Command(
+        "Writes a run's experience as an RLDS dataset.",
+        ("base_dir", "output_dir", "play_episodes", "overwrite"),
+        _export,
     ),
     "benchmark": Command(
         "Times the product on this machine.", ("groups", "games", "seconds"), _benchmark

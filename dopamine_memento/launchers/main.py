@@ -7,10 +7,9 @@ from collections.abc import Sequence
 from absl import flags
 
 from dopamine_memento.launchers.commands import COMMANDS, Command, define_flags
-from dopamine_memento.messages import UserError, suggest
+from dopamine_memento.messages import UserError, exit_plainly, suggest
 
 _HELP_FLAGS = {"--help", "-help", "-h", "--helpshort", "--helpfull"}
-_INTERRUPTED = 130
 
 
 def _overview() -> str:
@@ -56,10 +55,5 @@ def run(arguments: Sequence[str]) -> None:
 def main() -> None:
     # As under `python -m`, a gin file can import modules from the working directory.
     sys.path.append(os.getcwd())
-    try:
+    with exit_plainly():
         run(sys.argv[1:])
-    except (UserError, OSError) as error:
-        # Gin appends lines about its own call stack.
-        sys.exit(f"Error: {str(error).splitlines()[0]}")
-    except KeyboardInterrupt:
-        sys.exit(_INTERRUPTED)

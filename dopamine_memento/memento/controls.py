@@ -15,7 +15,9 @@ def fork(parent: Path, destination: Path) -> None:
     partial = destination.with_name(destination.name + ".partial")
     shutil.rmtree(partial, ignore_errors=True)
     # The parent's reports and measurements would not describe the copy for long.
-    shutil.copytree(parent, partial, ignore=shutil.ignore_patterns("report*", "interference.*"))
+    shutil.copytree(
+        parent, partial, ignore=shutil.ignore_patterns("report*", "interference.*", "rlds*")
+    )
     partial.rename(destination)
 
 

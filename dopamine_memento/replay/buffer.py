@@ -1,25 +1,16 @@
 """The replay buffer: a ring of steps, read as n-step transitions through a sampler."""
 
 import math
-from typing import Annotated, NamedTuple
+from typing import Annotated
 
 import gin
 import numpy as np
 from annotated_types import Ge, Le
 
 from dopamine_memento.interfaces import EnvSpec, State, Step
-from dopamine_memento.replay.frames import Stacks
-from dopamine_memento.replay.ring import StepRing
+from dopamine_memento.replay.ring import StepRing, Transitions
 from dopamine_memento.replay.samplers import SamplerFactory
 from dopamine_memento.replay.tally import ScoreTally
-
-
-class Transitions(NamedTuple):
-    observation: Stacks
-    action: np.ndarray
-    reward: np.ndarray
-    discount: np.ndarray
-    next_observation: Stacks
 
 
 @gin.configurable(allowlist=["max_capacity", "batch_size", "frames_on_device"])
@@ -55,7 +46,8 @@ class ReplayBuffer:
         self._sampled_rows = math.ceil(max_capacity / num_lanes)
         self._num_rows = self._sampled_rows + horizon + stack_size - 1
         self._sampled = ScoreTally()
-        self.sampler = create_sampler(self._num_rows * num_lanes, rng)
+        self.num_slots = self._num_rows * num_lanes
+        self.sampler = create_sampler(self.num_slots, rng)
         self.sampler.check_capacity(max_capacity)
 
     def allocate(self, num_start_states: int = 0) -> None:
@@ -88,8 +80,7 @@ class ReplayBuffer:
 
     def transition_ids(self) -> np.ndarray:
         """Every transition that can be sampled, oldest first."""
-        ids = self.ring.ids(self._window())
-        return ids[self.ring.leads_on(ids)]
+        return self.ring.transition_ids(self._window())
 
     def sample(self, num_batches: int) -> tuple[np.ndarray, np.ndarray]:
         """Ids of transitions, and the weights of their losses: both [num_batches, batch_size]."""
@@ -106,10 +97,9 @@ class ReplayBuffer:
         sampled, self._sampled = self._sampled, ScoreTally()
         return {"sampled": sampled.pairs(), "stored": stored.pairs()}
 
-    def transitions(self, ids: np.ndarray) -> Transitions:
-        ring = self.ring
-        action, reward, discount, next_ids = ring.n_step(ids, self._horizon, self._gamma)
-        return Transitions(ring.stacks(ids), action, reward, discount, ring.stacks(next_ids))
+    def transitions(self, ids: np.ndarray, ring: StepRing | None = None) -> Transitions:
+        """With this buffer's horizon and discount, from its own ring or another."""
+        return (ring or self.ring).transitions(ids, self._horizon, self._gamma)
 
     def report_losses(self, ids: np.ndarray, losses: np.ndarray) -> None:
         """Losses come late, so those of transitions that have left the buffer are dropped."""

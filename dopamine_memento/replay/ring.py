@@ -11,7 +11,7 @@ from dopamine_memento.messages import UserError
 from dopamine_memento.replay.frames import FrameStore, Stacks
 
 # The fields of a `Step` that are stored. Checkpoints hold records of this layout as raw bytes.
-_STEP_FIELDS = {
+STEP_FIELDS = {
     "reward": "<f8",
     "score": "<f8",
     "score_events": "<i4",
@@ -22,6 +22,16 @@ _STEP_FIELDS = {
 }
 
 
+def record_layout(stack_size: int) -> np.dtype:
+    fields = [("stack", "<i4", (stack_size,)), ("learning_reward", "<f4"), *STEP_FIELDS.items()]
+    return np.dtype(fields, align=True)
+
+
+def step_bytes(spec: EnvSpec, stack_size: int) -> int:
+    frame_bytes = math.prod(spec.frame_shape) * np.dtype(spec.frame_dtype).itemsize
+    return frame_bytes + record_layout(stack_size).itemsize
+
+
 class NStep(NamedTuple):
     """The part of an n-step transition that follows its first state."""
 
@@ -29,6 +39,14 @@ class NStep(NamedTuple):
     reward: np.ndarray  # The discounted sum.
     discount: np.ndarray  # Of the value at `next_id`; 0 after termination.
     next_id: np.ndarray
+
+
+class Transitions(NamedTuple):
+    observation: Stacks
+    action: np.ndarray
+    reward: np.ndarray
+    discount: np.ndarray
+    next_observation: Stacks
 
 
 class StepRing:
@@ -54,19 +72,10 @@ class StepRing:
         self.num_slots = num_rows * num_lanes
         self._num_rows = num_rows
         self._stack_size = stack_size
-        record = np.dtype(
-            [
-                ("stack", "<i4", (stack_size,)),
-                ("learning_reward", "<f4"),
-                *_STEP_FIELDS.items(),
-            ],
-            align=True,
-        )
-        frame_bytes = math.prod(spec.frame_shape) * np.dtype(spec.frame_dtype).itemsize
-        _check_memory(self.num_slots * (frame_bytes + record.itemsize), sized_by)
+        _check_memory(self.num_slots * step_bytes(spec, stack_size), sized_by)
         opening_slots = (1 + num_start_states) * (stack_size - 1)
         self.frames = FrameStore(spec, self.num_slots + opening_slots, on_device)
-        self._records = np.zeros(self.num_slots, record)
+        self._records = np.zeros(self.num_slots, record_layout(stack_size))
         self._opening_slots: dict[bytes, int] = {}
         self._rows_added = 0
         self._first_needed = 0
@@ -92,6 +101,10 @@ class StepRing:
         """Whether an action was taken at these steps, which must not be in the newest row."""
         return ~self.read("is_first", ids + self.num_lanes)
 
+    def transition_ids(self, rows: range) -> np.ndarray:
+        ids = self.ids(rows)
+        return ids[self.leads_on(ids)]
+
     def add(self, step: Step, learning_rewards: np.ndarray) -> None:
         previous = self._records[self._slots(self._rows_added - 1)]["stack"][:, 1:].copy()
         slots = self._slots(self._rows_added)
@@ -101,7 +114,7 @@ class StepRing:
         for lane in np.flatnonzero(step.is_first):
             row["stack"][lane, :-1] = self._keep_opening(step.observation[lane, :-1])
         row["learning_reward"] = learning_rewards
-        for field in _STEP_FIELDS:
+        for field in STEP_FIELDS:
             row[field] = getattr(step, field)
         self.frames.write(slots.start, step.observation[:, -1])
         self._rows_added += 1
@@ -120,7 +133,12 @@ class StepRing:
             next_id=next_id,
         )
 
+    def transitions(self, ids: np.ndarray, horizon: int, gamma: float) -> Transitions:
+        action, reward, discount, next_ids = self.n_step(ids, horizon, gamma)
+        return Transitions(self.stacks(ids), action, reward, discount, self.stacks(next_ids))
+
     def row_buffers(self, rows: range) -> list[np.ndarray]:
+        """All their records, then all their frames. `stored_steps.py` reads the same order."""
         start = self._slots(rows.start).start
         stop = start + len(rows) * self.num_lanes
         spans = [slice(start, min(stop, self.num_slots)), slice(0, max(0, stop - self.num_slots))]

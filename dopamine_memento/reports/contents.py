@@ -202,6 +202,7 @@ def detail_tables(study: Study) -> Iterator[Table]:
         "(backward transfer) and of higher ones (forward). The 95% intervals are over repeats.",
         pd.DataFrame(
             {"Run": run.name + _staleness(run), "Contexts": len(m["contexts"])}
+            | {"By": m.get("context_function", "score").replace("_", " ")}
             | {"Merged": "yes" if m.get("merged") else "no"}
             | {"Result": findings.interference_verdict(m)}
             | _shown({name: findings.transfer(m, region) for name, region in regions.items()}, True)

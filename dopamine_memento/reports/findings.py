@@ -152,6 +152,10 @@ def describe_interference(measured: State) -> list[str]:
             f"{change('forward')}. Against the all-context control, others changed by {excess}.",
             "These intervals cover only the order of training batches.",
         ]
+    if measured.get("source") == "dataset":
+        sentences.append(f"The transitions are {measured['dataset_steps']:,} steps of a dataset.")
+    if measured.get("clipped_rewards"):
+        sentences.append("Its rewards are clipped, so the contexts are not game scores.")
     if measured.get("merged"):
         sentences.append("Neighbouring contexts were merged to get a matrix.")
     if gaps:

@@ -179,14 +179,14 @@ def _discover(root: Path) -> Iterator[Path]:
 
 
 def _label(variants: Sequence[Variant]) -> None:
-    """Names each variant by its agent and role, and by the settings that its peers vary."""
+    """Names each variant by its agent and role, and by where it departs from most peers."""
     taken: collections.Counter[str] = collections.Counter()
     for variant in variants:
         peers = [v for v in variants if (v.agent, v.role) == (variant.agent, variant.role)]
         varied = [
             f"{_parameter(key)}={value}"
             for key, value in variant.settings.items()
-            if any(peer.settings.get(key) != value for peer in peers)
+            if 2 * sum(peer.settings.get(key) == value for peer in peers) <= len(peers)
         ]
         if len(varied) > _MAX_SETTINGS_IN_LABEL:
             varied[_MAX_SETTINGS_IN_LABEL:] = ["…"]

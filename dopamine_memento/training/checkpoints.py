@@ -1,7 +1,8 @@
 """Checkpoints: weights, the state of every part, and the experience added since the last one."""
 
+import contextlib
 import shutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import TypeVar
 
@@ -9,8 +10,9 @@ import numpy as np
 import zstandard
 
 from dopamine_memento import storage
-from dopamine_memento.interfaces import RowLog, State, Tree
+from dopamine_memento.interfaces import ReadInto, RowLog, State, Tree
 from dopamine_memento.messages import UserError, say
+from dopamine_memento.training.run_directory import EXPERIENCE
 from dopamine_memento.training.weights import load_weights, save_weights
 
 # The one before the newest is there to fall back on.
@@ -21,12 +23,11 @@ _Result = TypeVar("_Result")
 
 
 def _segment_path(root: Path, rows: range) -> Path:
-    return root / "experience" / f"{rows.start:012d}-{rows.stop:012d}.zst"
+    return root / EXPERIENCE / f"{rows.start:012d}-{rows.stop:012d}.zst"
 
 
-def _byte_views(experience: RowLog, rows: range) -> list[memoryview]:
-    buffers = experience.row_buffers(rows)
-    return [buffer.reshape(-1).view(np.uint8).data for buffer in buffers if buffer.size]
+def _bytes_of(buffer: np.ndarray) -> memoryview:
+    return buffer.reshape(-1).view(np.uint8).data
 
 
 def _write_segment(path: Path, experience: RowLog, rows: range) -> None:
@@ -35,18 +36,22 @@ def _write_segment(path: Path, experience: RowLog, rows: range) -> None:
         storage.replace_file(path) as file,
         compressor.stream_writer(file, closefd=False) as writer,
     ):
-        for view in _byte_views(experience, rows):
-            writer.write(view)
+        for buffer in experience.row_buffers(rows):
+            writer.write(_bytes_of(buffer))
 
 
-def _read_segment(path: Path, experience: RowLog, rows: range) -> None:
+@contextlib.contextmanager
+def _open_segment(path: Path) -> Iterator[ReadInto]:
+    def read_into(buffer: np.ndarray) -> None:
+        view = _bytes_of(buffer)
+        while view and (count := reader.readinto(view)):
+            view = view[count:]
+        if view:
+            raise storage.DamagedFileError(path, "it ends early")
+
     try:
         with path.open("rb") as file, zstandard.ZstdDecompressor().stream_reader(file) as reader:
-            for view in _byte_views(experience, rows):
-                while view and (count := reader.readinto(view)):
-                    view = view[count:]
-                if view:
-                    raise storage.DamagedFileError(path, "it ends early")
+            yield read_into
             # Reading on past the end is what checks the checksum.
             if reader.read(1):
                 raise storage.DamagedFileError(path, "it is too long")
@@ -71,10 +76,16 @@ class Checkpoint:
     def state(self, part: str) -> State:
         return storage.load_tree(self.path / f"{part}.npz")
 
+    def open_segment(self, rows: range) -> contextlib.AbstractContextManager[ReadInto]:
+        """One of `segments`, which must be read to its end."""
+        return _open_segment(_segment_path(self.path.parent, rows))
+
     def fill(self, experience: RowLog) -> None:
         # Oldest first: rows that the ring had already dropped are overwritten again.
         for rows in self.segments:
-            _read_segment(_segment_path(self.path.parent, rows), experience, rows)
+            with self.open_segment(rows) as read_into:
+                for buffer in experience.row_buffers(rows):
+                    read_into(buffer)
 
 
 class Checkpoints:
@@ -150,5 +161,5 @@ class Checkpoints:
             # Renamed first, so that a kill leaves no half-deleted checkpoint.
             shutil.rmtree(path.rename(self._root / "partial"))
         keep = {_segment_path(self._root, rows) for rows in needed}
-        for path in set(self._root.glob("experience/*")) - keep:
+        for path in set(self._root.glob(f"{EXPERIENCE}/*")) - keep:
             path.unlink()

@@ -4,8 +4,8 @@ import collections
 import contextlib
 import copy
 import dataclasses
+import functools
 import inspect
-import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -34,11 +34,10 @@ class Config:
 
     def extend(self, files: Sequence[str | Path] = (), bindings: Sequence[str] = ()) -> "Config":
         """Adds gin files, then bindings. Later ones win."""
-        sources = itertools.chain(
-            (gin_files.parse_file(gin_files.find(name)) for name in _as_list(files)),
-            (gin_files.parse_text(text.strip()) for text in _as_list(bindings)),
-        )
-        imports, added = _resolve(itertools.chain.from_iterable(sources))
+        return self.add(gin_files.parse(files, bindings))
+
+    def add(self, statements: Iterable[Statement], allow_unused_macros: bool = False) -> "Config":
+        imports, added = _resolve(statements, allow_unused_macros)
         checked = {key: _check_value(key, value) for key, value in added.items()}
         return Config(tuple(dict.fromkeys([*self.imports, *imports])), {**self.bindings, **checked})
 
@@ -49,6 +48,18 @@ class Config:
 
     def get(self, name: str) -> Any:
         return self.bindings.get(gin_files.parse_key(name))
+
+    def arguments(self, configurable: str, scope: str = "") -> dict[str, Any]:
+        """Its bindings by parameter, with their references unresolved."""
+        return {
+            key.parameter: value
+            for key, value in self.bindings.items()
+            if (key.scope, key.configurable) == (scope, configurable)
+        }
+
+    def without(self, *configurables: str) -> "Config":
+        kept = {k: v for k, v in self.bindings.items() if k.configurable not in configurables}
+        return Config(self.imports, kept)
 
     def binds(self, configurable: str) -> bool:
         return any(key.configurable == configurable for key in self.bindings)
@@ -120,11 +131,9 @@ class Config:
             gin.bind_parameter(tuple(key), value)
 
 
-def _as_list(items: Any) -> list[Any]:
-    return [items] if isinstance(items, str | Path) else list(items)
-
-
-def _resolve(statements: Iterable[Statement]) -> tuple[list[str], dict[Key, Any]]:
+def _resolve(
+    statements: Iterable[Statement], allow_unused_macros: bool = False
+) -> tuple[list[str], dict[Key, Any]]:
     imports: list[str] = []
     macros: dict[str, Any] = {}
     bindings: dict[Key, Any] = {}
@@ -149,7 +158,7 @@ def _resolve(statements: Iterable[Statement]) -> tuple[list[str], dict[Key, Any]
     # A shipped preset serves several agents, each of which reads only some of its macros.
     presets_in_use = {preset for name, preset in origins if preset and name in mentioned}
     for name, preset in origins:
-        if name not in mentioned and preset not in presets_in_use:
+        if name not in mentioned and preset not in presets_in_use and not allow_unused_macros:
             nearest = suggest(name, mentioned)
             raise UserError(f"The macro {name} would have no effect: nothing uses it.{nearest}")
     return imports, {key: _substitute(value, macros) for key, value in bindings.items()}
@@ -187,9 +196,7 @@ def _check_value(key: Key, value: Any) -> Any:
     is_ours = gin_files.module_of(key.selector).startswith("dopamine_memento.")
     if not is_ours or any(r.evaluate for r in references):
         return value
-    hint = gin_files.parameters(key.selector)[key.parameter].annotation
-    hint = Any if hint is inspect.Parameter.empty else hint
-    adapter: pydantic.TypeAdapter[Any] = pydantic.TypeAdapter(hint, config=_STRICT)
+    adapter = _adapter(key.selector, key.parameter)
     for candidate in (value, _whole_floats_to_ints(value)):
         try:
             adapter.validate_python(copy.deepcopy(candidate))  # The copy resolves references.
@@ -198,6 +205,12 @@ def _check_value(key: Key, value: Any) -> Any:
             reasons = dict.fromkeys(e["msg"].removeprefix("Input ") for e in error.errors())
     explanation = ", or ".join(reasons).replace("should be callable", "should be a @reference")
     raise UserError(f"{key} = {value!r}: it {explanation}.")
+
+
+@functools.cache
+def _adapter(selector: str, parameter: str) -> pydantic.TypeAdapter[Any]:
+    hint = gin_files.parameters(selector)[parameter].annotation
+    return pydantic.TypeAdapter(Any if hint is inspect.Parameter.empty else hint, config=_STRICT)
 
 
 def _whole_floats_to_ints(value: Any) -> Any:

@@ -4,7 +4,7 @@ import importlib
 import inspect
 import re
 import tokenize
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -43,6 +43,7 @@ class Macro(NamedTuple):
 class Binding(NamedTuple):
     key: Key
     value: Any
+    beside: Path = Path()  # The folder of the file that holds it.
 
 
 Statement = Import | Macro | Binding
@@ -65,23 +66,44 @@ def module_of(selector: str) -> str:
     return gin_config._REGISTRY[selector].wrapped.__module__
 
 
+def may_shape_the_environment(key: Key) -> bool:
+    """The bindings of this package's environments do, and those of a user's modules may."""
+    module = module_of(key.selector)
+    is_ours = module.startswith("dopamine_memento.")
+    return ".envs." in module or not is_ours or key.parameter == "create_environment_fn"
+
+
 def parameters(selector: str) -> Mapping[str, inspect.Parameter]:
     target = gin_config._REGISTRY.get_match(selector).wrapped
     return inspect.signature(target.__init__ if inspect.isclass(target) else target).parameters
 
 
-def parse_file(path: Path, including: tuple[Path, ...] = ()) -> Iterator[Statement]:
+def parse(files: Sequence[str | Path], bindings: Sequence[str]) -> Iterator[Statement]:
+    """Gin files, then bindings."""
+    for name in _as_list(files):
+        yield from _parse_file(find(name))
+    for text in _as_list(bindings):
+        yield from parse_text(text.strip())
+
+
+def _as_list(items: Any) -> list[Any]:
+    return [items] if isinstance(items, str | Path) else list(items)
+
+
+def _parse_file(path: Path, including: tuple[Path, ...] = ()) -> Iterator[Statement]:
     if path in including:
         raise UserError(f"{path} includes itself.")
     try:
         text = path.read_text(encoding="utf-8-sig")
     except (OSError, UnicodeDecodeError) as error:
         raise UserError(f"{path} cannot be read as UTF-8 text ({error}).") from None
-    return parse_text(text, (*including, path))
+    return parse_text(text, path.parent, (*including, path))
 
 
-def parse_text(text: str, including: tuple[Path, ...] = ()) -> Iterator[Statement]:
-    """`including` lists the files that led to this text, the last of which holds it."""
+def parse_text(
+    text: str, beside: Path = Path(), including: tuple[Path, ...] = ()
+) -> Iterator[Statement]:
+    """Includes are looked for `beside` first. The last file of `including` holds the text."""
 
     def error_at(line: int | None, problem: str) -> UserError:
         where = f"{including[-1]}, line {line}" if including else f"Binding {text!r}"
@@ -91,7 +113,7 @@ def parse_text(text: str, including: tuple[Path, ...] = ()) -> Iterator[Statemen
     try:
         for statement in config_parser.ConfigParser(text, gin_config.ParserDelegate()):
             line = statement.location.line_num
-            yield from _interpret(statement, including)
+            yield from _interpret(statement, beside, including)
     except SyntaxError as error:
         hint = "Gin cannot parse this. Is a string missing its quotes?"
         raise error_at(error.lineno, f"{hint} ({str(error.msg).splitlines()[0]})") from None
@@ -102,10 +124,9 @@ def parse_text(text: str, including: tuple[Path, ...] = ()) -> Iterator[Statemen
         raise error_at(int(located[1]) if located else line, _explain(error)) from None
 
 
-def _interpret(statement: Any, including: tuple[Path, ...]) -> Iterator[Statement]:
+def _interpret(statement: Any, beside: Path, including: tuple[Path, ...]) -> Iterator[Statement]:
     if isinstance(statement, config_parser.IncludeStatement):
-        beside = including[-1].parent if including else Path()
-        yield from parse_file(find(statement.filename, beside), including)
+        yield from _parse_file(find(statement.filename, beside), including)
     elif isinstance(statement, config_parser.ImportStatement):
         # Dopamine's own files import its modules for names that this library provides.
         if statement.module.partition(".")[0] != "dopamine":
@@ -114,7 +135,7 @@ def _interpret(statement: Any, including: tuple[Path, ...]) -> Iterator[Statemen
     elif isinstance(statement, config_parser.BindingStatement):
         scope, selector, parameter, value, _ = statement
         if parameter:
-            yield Binding(parse_key((scope, selector, parameter)), value)
+            yield Binding(parse_key((scope, selector, parameter)), value, beside)
         else:
             shipped = including and including[-1].is_relative_to(SHIPPED.resolve())
             name = f"{scope}/{selector}".removeprefix("/")

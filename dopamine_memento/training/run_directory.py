@@ -3,6 +3,7 @@
 import contextlib
 import json
 import math
+import shutil
 import statistics
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -12,6 +13,9 @@ import filelock
 from dopamine_memento import storage
 from dopamine_memento.interfaces import State
 from dopamine_memento.messages import UserError
+
+EXPERIENCE = "experience"  # The folder of replay, among the checkpoints.
+_DROPPED = "replay_dropped"
 
 
 def read_rows(path: Path) -> list[State]:
@@ -59,10 +63,10 @@ def check_unclaimed(directory: Path, paths: Iterable[Path]) -> None:
 
 
 @contextlib.contextmanager
-def locked(directory: Path) -> Iterator[None]:
+def locked(directory: Path, wait_seconds: float = 0) -> Iterator[None]:
     """Creates a directory, and keeps other processes from writing to it meanwhile."""
     directory.mkdir(parents=True, exist_ok=True)
-    lock = filelock.FileLock(directory / ".lock", blocking=False)
+    lock = filelock.FileLock(directory / ".lock", timeout=wait_seconds)
     try:
         lock.acquire()
     except filelock.Timeout:
@@ -94,7 +98,7 @@ class RunDirectory:
 
     def check_unclaimed(self) -> None:
         own = [path for path in vars(self).values() if path != self.path]
-        check_unclaimed(self.path, [*own, ExperimentLayout(self.path).record])
+        check_unclaimed(self.path, [*own, *(layout(self.path).record for layout in _LAYOUTS)])
 
     def read_manifest(self) -> State:
         if not self.exists:
@@ -104,6 +108,20 @@ class RunDirectory:
         if manifest.get("library") != "dopamine_memento":
             raise UserError(f"{self.manifest} was not written by dopamine_memento.")
         return manifest
+
+    @property
+    def replay_was_dropped(self) -> bool:
+        return (self.checkpoints / _DROPPED).exists()
+
+    def drop_replay(self) -> None:
+        """Only a finished run's. It is marked first, so that it is never taken for damaged."""
+        if self.read_manifest()["finished"]:
+            storage.write_text(self.checkpoints / _DROPPED, "")
+            shutil.rmtree(self.checkpoints / EXPERIENCE, ignore_errors=True)
+
+    def check_replay_remains(self) -> None:
+        if self.replay_was_dropped:
+            raise UserError(f"This needs the replay of {self.path}, which its sweep has dropped.")
 
     def start_state_paths(self) -> list[Path]:
         """A Memento run's start states; none for any other run."""
@@ -138,3 +156,37 @@ class ExperimentLayout:
     def continued(self, number: int) -> RunDirectory:
         """The control for a Memento stage: the stage before it, trained on."""
         return RunDirectory(self.path / f"continued_{number}")
+
+
+class SweepLayout:
+    """A sweep holds a directory for each run, and beside them each one's gin file and log."""
+
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path).expanduser()
+        self.record = self.path / "sweep.json"
+        self.jobs = self.path / "jobs"
+
+    def check_ours(self) -> None:
+        if not self.record.exists():
+            others = [RunDirectory(self.path).manifest, ExperimentLayout(self.path).record]
+            check_unclaimed(self.path, [self.jobs, *others])
+        elif "runs" not in storage.read_json(self.record):
+            raise UserError(f"{self.record} was not written by dopamine_memento.")
+
+    def config(self, name: str) -> Path:
+        return self.jobs / f"{name}.gin"
+
+    def log(self, name: str) -> Path:
+        return self.jobs / f"{name}.log"
+
+    def receipt(self, name: str) -> Path:
+        """Says which configuration has finished. It is in the run, so as to be deleted with it."""
+        return self.path / name / ".swept"
+
+
+_LAYOUTS = (ExperimentLayout, SweepLayout)
+
+
+def runs_in(path: Path) -> list[RunDirectory]:
+    """The run at `path`, or the runs of the experiment there."""
+    return [run for run in map(RunDirectory, [path, *sorted(path.iterdir())]) if run.exists]

@@ -105,7 +105,7 @@ def create_runner(
     return settings
 
 
-def _create_game(settings: RunSettings) -> Game:
+def create_game(settings: RunSettings) -> Game:
     game = settings.create_environment_fn()
     if isinstance(game, gymnasium.Env):
         return GymGame.from_instance(game)
@@ -126,7 +126,7 @@ class Setup:
         self.check = settings.learning_check() if settings.learning_check else None
         if self.check and not settings.evaluation_steps:
             raise UserError("Runner.learning_check needs evaluation; see create_runner.schedule.")
-        self.game = _create_game(settings)
+        self.game = create_game(settings)
         spec = self.game.spec
         context = AgentContext(spec, settings.num_envs, self.seed(Stream.AGENT), skip_exploration)
         self.agent: Agent = create_agent(context)

@@ -8,11 +8,14 @@ from collections.abc import Iterator
 
 @contextlib.contextmanager
 def stop_requests() -> Iterator[threading.Event]:
-    """The event is set by the first signal. A second one interrupts at once."""
+    """The event is set by the first signal. Ctrl-C after that interrupts at once.
+
+    SIGTERM never does, since schedulers often send it both to a process and to its group.
+    """
     requested = threading.Event()
 
     def handle(number: int, frame: object) -> None:
-        if requested.is_set():
+        if requested.is_set() and number == signal.SIGINT:
             raise KeyboardInterrupt
         requested.set()
 

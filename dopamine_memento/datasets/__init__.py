@@ -1,0 +1,1 @@
+"""Experience as RLDS datasets: writing ours, and reading ours or RL Unplugged's."""

@@ -1,0 +1,126 @@
+"""`export`: a run's replay, or fresh play, as an RLDS dataset."""
+
+import contextlib
+import tempfile
+from collections.abc import Generator, Iterator
+from pathlib import Path
+
+import numpy as np
+from tqdm.auto import tqdm
+
+from dopamine_memento import storage
+from dopamine_memento.agents.value_agent import ValueAgent
+from dopamine_memento.datasets.reading import METADATA
+from dopamine_memento.datasets.trajectories import whole_episodes
+from dopamine_memento.datasets.writing import DATASET_NAME, write_dataset
+from dopamine_memento.interfaces import Step
+from dopamine_memento.messages import UserError, say
+from dopamine_memento.replay.stored_steps import StoredSteps
+from dopamine_memento.training.checkpoints import Checkpoint
+from dopamine_memento.training.evaluation import play_rounds
+from dopamine_memento.training.setup import Setup, Stream
+from dopamine_memento.training.stored_run import StoredRun
+
+_OWN_FILES = {METADATA, "dataset_info.json", "features.json"}
+
+_Steps = Generator[Step, None, None]
+
+
+def export_dataset(
+    base_dir: str | Path,
+    output_dir: str | Path | None = None,
+    play_episodes: int | None = None,
+    overwrite: bool = False,
+) -> Path:
+    """Writes the whole episodes in the run's replay, or `play_episodes` fresh ones.
+
+    Returns the directory, by default the run's `rlds/`, for `tfds.builder_from_directory`.
+    """
+    if play_episodes is not None and play_episodes < 1:
+        raise UserError(f"play_episodes must be at least 1, not {play_episodes}.")
+    run = StoredRun(base_dir)
+    target = Path(output_dir or run.directory.path / "rlds").expanduser().resolve()
+    _check_target(target, overwrite)
+    with run.restored() as (setup, checkpoint), _replacing(target) as partial:
+        spec, transitions = setup.game.spec, 0
+
+        def counted(steps: Iterator[Step]) -> _Steps:
+            nonlocal transitions
+            for number, step in enumerate(steps):
+                # The oldest round's steps end transitions whose beginnings are gone.
+                transitions += int(np.count_nonzero(~step.is_first)) if number else 0
+                yield step
+
+        if play_episodes:
+            steps = _played_steps(run, setup, play_episodes)
+        else:
+            steps = _replay_steps(run, setup, checkpoint)
+        with contextlib.closing(steps):
+            episodes = whole_episodes(counted(steps), spec)
+            bar = tqdm(episodes, unit=" episodes", leave=False, disable=None)
+            lengths = write_dataset(partial, bar, spec)
+        if not lengths:
+            raise UserError("The replay holds no whole episode. Use --play_episodes.")
+        left_out = 0 if play_episodes else transitions - sum(lengths)
+        metadata = {
+            "game": spec.game,
+            "source": "fresh play" if play_episodes else "replay",
+            "run_id": run.manifest["id"],
+            "agent_steps": checkpoint.state("progress")["steps"],
+            "episodes": len(lengths),
+            "transitions": sum(lengths),
+            "transitions_left_out": left_out,
+        }
+        storage.write_json(partial / METADATA, metadata)
+    say(f"Exported {len(lengths):,} episodes, with {sum(lengths):,} transitions.")
+    if not play_episodes:
+        say(
+            f"Left out {left_out:,} transitions ({left_out / transitions:.0%} of the replay), "
+            "whose episodes are unfinished or partly overwritten."
+        )
+    return target
+
+
+def _replay_steps(run: StoredRun, setup: Setup, checkpoint: Checkpoint) -> _Steps:
+    if not isinstance(agent := setup.agent, ValueAgent):
+        raise UserError(f"{run.manifest['agent']} keeps no replay. Use --play_episodes.")
+    run.directory.check_replay_remains()
+    stored = StoredSteps(
+        setup.game.spec,
+        agent.stack_size,
+        setup.settings.num_envs,
+        agent.experience_steps,
+        checkpoint.state("agent")["replay"]["ring"],
+    )
+    for rows in checkpoint.segments:
+        with checkpoint.open_segment(rows) as read_into:
+            yield from stored.read(rows, read_into)
+
+
+def _played_steps(run: StoredRun, setup: Setup, count: int) -> _Steps:
+    """The episodes that `evaluate` plays."""
+    seed, starts = setup.seed(Stream.SCORING), run.start_states(setup)
+    with setup.open_evaluation_envs() as envs:
+        rounds = play_rounds(envs, setup.agent.policy, seed, starts, lambda begun, _: begun < count)
+        yield from (step for step, _ in rounds)
+
+
+def _check_target(target: Path, overwrite: bool) -> None:
+    names = [path.name for path in target.iterdir()] if target.exists() else []
+    shards = [name for name in names if name.startswith(f"{DATASET_NAME}-train.")]
+    if foreign := sorted(set(names) - {*shards, *(_OWN_FILES if shards else ())}):
+        raise UserError(f"{target} holds {foreign[0]}, which is not ours. Choose an --output_dir.")
+    if names and not overwrite:
+        raise UserError(f"{target} holds an earlier export. Add --overwrite, or an --output_dir.")
+
+
+@contextlib.contextmanager
+def _replacing(target: Path) -> Iterator[Path]:
+    """An earlier export stays until the new one is whole."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".export-", dir=target.parent) as scratch:
+        (partial := Path(scratch) / "new").mkdir()
+        yield partial
+        if target.exists():
+            target.rename(Path(scratch) / "old")
+        partial.rename(target)

@@ -1,0 +1,46 @@
+"""The logs of any run, experiment or sweep, as one DataFrame."""
+
+from pathlib import Path
+from typing import Literal
+
+import pandas as pd
+
+from dopamine_memento import storage
+from dopamine_memento.messages import UserError
+from dopamine_memento.reports.study import Study
+from dopamine_memento.training.run_directory import SweepLayout, read_rows
+
+
+def load_results(
+    base_dir: str | Path, log: Literal["metrics", "episodes"] = "metrics"
+) -> pd.DataFrame:
+    """A row per iteration, or per episode, of every run in or below `base_dir`.
+
+    Each row also has its `run`, `game`, `seed`, `variant`, `role` and `finished`, and in a sweep a
+    column for each other axis.
+    """
+    if log not in ("metrics", "episodes"):
+        raise UserError(f"log must be 'metrics' or 'episodes', not {log!r}.")
+    study = Study(base_dir)
+    tables = []
+    for run in study.runs:
+        rows, variant = pd.DataFrame(read_rows(getattr(run.directory, log))), study.variant_of[run]
+        own = {
+            "run": run.name,
+            "game": run.game,
+            "seed": run.manifest["seed"],
+            "variant": variant.label,
+            "role": variant.role,
+            "finished": run.finished,
+        }
+        axes = {k: v for k, v in _choices(run.directory.path).items() if k not in {*own, *rows}}
+        tables.append(pd.DataFrame(own | axes, rows.index).join(rows))
+    return pd.concat(tables, ignore_index=True)
+
+
+def _choices(run: Path) -> dict[str, object]:
+    """A sweep's point is a run, or the experiment around it."""
+    for point in (run.absolute(), run.absolute().parent):
+        if (record := SweepLayout(point.parent).record).exists():
+            return storage.read_json(record).get("runs", {}).get(point.name, {})
+    return {}

@@ -1,0 +1,1 @@
+"""Grids of runs, and running them on this machine or on Ray."""
