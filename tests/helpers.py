@@ -4,6 +4,7 @@ import hashlib
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import numpy as np
 
@@ -16,6 +17,7 @@ from dopamine_memento.training.loop import train_rounds
 from dopamine_memento.training.run_directory import RunDirectory, read_rows
 from dopamine_memento.training.setup import Setup
 
+ROOT = Path(__file__).parents[1]
 SMALL_RAINBOW = ["atari/rainbow.gin", "atari/small.gin"]
 
 # A Breakout run of a few seconds that still learns, wraps its replay and finishes episodes.

@@ -1,7 +1,4 @@
 import os
-import shutil
-import zipfile
-from pathlib import Path
 
 import pytest
 
@@ -10,17 +7,11 @@ from dopamine_memento.launchers import main
 from dopamine_memento.launchers.commands import COMMANDS
 from tests.helpers import command_line, results, run_python, task_bindings
 
-ROOT = Path(__file__).parents[1]
 
-
-def test_the_readmes_two_commands_work_from_a_wheel_in_another_directory(tmp_path):
-    ignored = shutil.ignore_patterns(".*", "runs", "build", "*.egg-info", "__pycache__")
-    source = shutil.copytree(ROOT, tmp_path / "source", ignore=ignored)
-    run_python("-m", "pip", "wheel", "--no-deps", "-w", tmp_path, source, check=True)
-    zipfile.ZipFile(next(tmp_path.glob("*.whl"))).extractall(tmp_path / "site")
-    elsewhere = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(tmp_path / "site")}}
+def test_the_readmes_two_commands_work_from_a_wheel_in_another_directory(tmp_path, site):
+    elsewhere = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site)}}
     script = "from dopamine_memento.training.gin_files import SHIPPED; print(SHIPPED)"
-    assert run_python("-c", script, **elsewhere).stdout.startswith(str(tmp_path / "site"))
+    assert run_python("-c", script, **elsewhere).stdout.startswith(str(site))
     short = [
         "create_atari_environment.game_name='Breakout'",
         "Runner.num_iterations=1",

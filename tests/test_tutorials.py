@@ -1,0 +1,87 @@
+"""The notebooks and the docs' example, as a user would run them."""
+
+import json
+import os
+import re
+import shlex
+
+import nbformat
+import pytest
+from nbclient import NotebookClient
+
+from tests.helpers import ROOT, TINY_ATARI, results, run_python
+
+TINY = [binding for binding in TINY_ATARI if "game_name" not in binding]
+MEASURING = ["Interference.num_updates = 10", "Interference.num_repeats = 2"]
+MEASURING += ["Interference.min_transitions = 8", "Interference.min_probes = 4"]
+SMALL_SIZES = {
+    "1_memento": {
+        "CORRIDOR_SIZE": ["Runner.num_iterations = 1", "Experiment.num_episodes = 3"],
+        "ATARI_SIZE": [*TINY, "Experiment.memento_iterations = 1", "Experiment.num_episodes = 2"],
+    },
+    "2_interference": {
+        "TRAINING_SIZE": [*TINY, "Runner.max_steps_per_episode = 150", "Runner.num_envs = 2"],
+        "MEASURING_SIZE": MEASURING,
+    },
+    "3_procgen": {
+        "SIZE": [
+            "Runner.num_iterations = 2",
+            "Runner.training_steps = 70",
+            "Runner.num_envs = 4",
+            "Runner.num_eval_envs = 2",
+            "Runner.num_workers = 0",
+            "Runner.evaluation_steps = 10",
+            "Runner.max_steps_per_episode = 20",
+            "PPOAgent.minibatch_size = 32",
+            "ImpalaTorso.filters = (2,)",
+        ]
+    },
+    "4_your_own": {
+        "SWEEP_SIZE": [
+            "seed/Axis.values = [0]",
+            "Runner.num_iterations = 1",
+            "Runner.training_steps = 1200",
+            "Runner.evaluation_steps = 0",
+        ],
+        "TRAINING_SIZE": [*TINY, "Runner.max_steps_per_episode = 150", "Runner.num_envs = 2"],
+        "MEASURING_SIZE": MEASURING,
+    },
+}
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("colab/*.ipynb")), ids=lambda path: path.stem)
+def test_a_notebook_runs_from_the_wheel_and_its_cells_can_run_twice(path, site, tmp_path):
+    notebook, cells = nbformat.read(path, as_version=4), []
+    for cell in notebook.cells:
+        tags = cell.metadata.get("tags", [])
+        if "parameters" in tags:
+            cell.source += f"\nassert dm.__file__.startswith({str(site)!r})"
+            cell.source += f"\nglobals().update({SMALL_SIZES[path.stem]!r})"
+        twice = 2 if tags else 1
+        cells += [
+            nbformat.v4.new_code_cell(cell.source) for _ in range(twice * ("outputs" in cell))
+        ]
+    notebook.cells = cells
+    client = NotebookClient(notebook, resources={"metadata": {"path": tmp_path}}, timeout=600)
+    client.execute(env=os.environ | {"PYTHONPATH": str(site)})
+    shown = [output.get("data", {}) for cell in cells for output in cell.outputs]
+    assert any("image/png" in data for data in shown)
+    assert any("data:video/mp4;base64" in data.get("text/html", "") for data in shown)
+
+
+def test_the_docs_example_of_your_own_parts(tmp_path):
+    page = (ROOT / "docs/extending.md").read_text()
+    module, gin_file, commands = re.findall(r"```\w*\n(.*?)```", page, re.DOTALL)
+    (tmp_path / "my_parts.py").write_text(module)
+    (tmp_path / "mine.gin").write_text(gin_file)
+    for command in commands.splitlines():
+        finished = run_python(
+            "-P", "-m", "dopamine_memento", *shlex.split(command)[1:], cwd=tmp_path
+        )
+        assert finished.returncode == 0, finished.stderr
+    run = tmp_path / "runs/mine"
+    assert "NormalisedTorso.units = 32" in (run / "operative_config.gin").read_text()
+    # Logs keep the raw reward, which is 1 a step.
+    assert all(episode["return"] == episode["length"] for episode in results(run)[1])
+    measured = json.loads((run / "interference.json").read_text())
+    assert (measured["context_function"], measured["contexts"]) == ("past_ten", ["0", "1"])
