@@ -15,6 +15,7 @@ _MODULE_OF = {
     "run_sweep": "sweeps.sweep",
     "export_dataset": "datasets.export",
     "load_results": "reports.tables",
+    "preview_augmentations": "previews",
     "benchmark": "benchmarks.suite",
     "load_baselines": "reports.baselines",
     "UserError": "messages",

@@ -55,32 +55,39 @@ def copy(tree: Tree) -> Tree:
     return jax.tree.map(jnp.copy, tree)
 
 
+def draw_seeds(rng: np.random.Generator, *shape: int) -> np.ndarray:
+    """For JAX's keys. They come from the host, so that one generator's state is all to save."""
+    return rng.integers(2**31, size=shape, dtype=np.int32)
+
+
 def _unchanged(state: Tree, shared: Tree, item: Tree) -> Tree:
     return item
 
 
-def compile_block(update: Update, prepare: Prepare = _unchanged) -> Update:
+def compile_block(update: Update, prepare: Prepare = _unchanged, ahead: bool = True) -> Update:
     """Compiles `state, output = update(state, shared, prepare(state, shared, item))` over items.
 
     The result takes `(state, shared, items)`, with items stacked on a first axis, consumes `state`
-    and returns the new state and the stacked outputs. `prepare` may read only parts of the state
-    that `update` leaves alone.
+    and returns the new state and the stacked outputs. `ahead` promises that `prepare` reads only
+    parts of the state that `update` leaves alone.
 
-    An accelerator is bound by launches, so it gets one scan, with all items prepared at once. On
+    An accelerator is bound by launches, so it gets one scan, with all items prepared ahead. On
     the CPU, convolution gradients run ten times slower inside a scan, so it gets a call per item.
     """
 
+    def both(state: Tree, shared: Tree, item: Tree) -> tuple[Tree, Tree]:
+        return update(state, shared, prepare(state, shared, item))
+
     def scan(state: Tree, shared: Tree, items: Tree) -> tuple[Tree, Tree]:
-        prepared = jax.vmap(prepare, in_axes=(None, None, 0))(state, shared, items)
-        return jax.lax.scan(lambda state, item: update(state, shared, item), state, prepared)
+        if ahead:
+            items = jax.vmap(prepare, in_axes=(None, None, 0))(state, shared, items)
+        rest = update if ahead else both
+        return jax.lax.scan(lambda state, item: rest(state, shared, item), state, items)
 
     if on_accelerator():
         return jax.jit(scan, donate_argnums=0)
 
-    update_once = jax.jit(
-        lambda state, shared, item: update(state, shared, prepare(state, shared, item)),
-        donate_argnums=0,
-    )
+    update_once = jax.jit(both, donate_argnums=0)
 
     def loop(state: Tree, shared: Tree, items: Tree) -> tuple[Tree, Tree]:
         columns, structure = jax.tree.flatten(jax.device_get(items))

@@ -3,8 +3,8 @@ import numpy as np
 import pytest
 
 from dopamine_memento import UserError, devices, measure_interference, run_experiment, train
+from dopamine_memento.agents.minibatches import Minibatch, Rollout
 from dopamine_memento.agents.policy_agent import PolicyAgent
-from dopamine_memento.agents.policy_learner import Minibatch
 from dopamine_memento.replay.frames import Stacks
 from dopamine_memento.training.config import Config
 from dopamine_memento.training.setup import Setup
@@ -31,7 +31,7 @@ def test_agents_solve_a_chain_and_learn_its_values(agent, head, tmp_path):
     assert table["train_average_length"].iloc[-1] < 4.2
     with StoredRun(tmp_path).restored() as (setup, _):
         params = setup.weights["agent"]["network"].params
-        values = setup.agent.learner.predict(params, None, CELLS, np.ones(4, int)).value
+        values = setup.agent.learner.predict(params, None, Minibatch(CELLS, np.ones(4, int))).value
     np.testing.assert_allclose(values, 0.8 ** np.arange(3, -1, -1), atol=0.03)
 
 
@@ -77,11 +77,13 @@ def test_the_whole_policy_loss_and_both_gradient_clips():
         old_value=np.array([0.0, -1, 99, 99]),
         action=np.array([0, 1, 0, 0]),
         advantage=np.array([1.0, 3, 99, 99]),
+        old_log_probability=np.log([0.25, 0.75, 0.25, 0.25]),
+        seed=0,
     )
-    _, statistics = learner.policy_update(weights, (None, 0.01), batch)
+    _, statistics = learner.policy_update(weights, (None, 0.01, 0), batch)
     expected = -(1.2 * 1 + 2 / 3 * 3) / 2 + 0.25 * (4 + 1) / 2 - 0.01 * np.log(2)
     assert statistics["loss"] == pytest.approx(expected)
-    _, statistics = learner.auxiliary_update(None, weights, None, (batch, 0))
+    _, statistics = learner.auxiliary_update(None, weights, None, batch)
     assert statistics["auxiliary_value_loss"] == pytest.approx((4 + 1) / 4)
     assert statistics["auxiliary_kl"] == pytest.approx(0.25 * np.log(0.5) + 0.75 * np.log(1.5))
 
@@ -91,13 +93,12 @@ def test_the_auxiliary_phase_lowers_the_value_error_while_the_policy_stays(monke
 
     def watched(agent, rows, settings):
         ring = agent.experience
-        ids = ring.ids(rows)
-        acted, targets = ring.leads_on(ids), agent._value_targets.ravel()
-        before = agent._predict_stored(ring, ids)
+        acted, targets = Rollout.read(ring, rows).acted, agent._value_targets
+        before = agent._predict_stored(ring, rows, None, 1)
         phase(agent, rows, settings)
-        after = agent._predict_stored(ring, ids)
+        after = agent._predict_stored(ring, rows, None, 1)
         changes = before.log_probabilities - after.log_probabilities
-        kl = (np.exp(before.log_probabilities) * changes).sum(axis=1)[acted].mean()
+        kl = (np.exp(before.log_probabilities) * changes).sum(axis=-1)[acted].mean()
         seen.append((*(((p.value - targets) ** 2)[acted].mean() for p in (before, after)), kl))
 
     monkeypatch.setattr(PolicyAgent, "_auxiliary_phase", watched)
@@ -154,7 +155,7 @@ def test_only_a_shared_value_head_trains_the_policys_torso(head):
     def torso_gradient(field):
         def total(params):
             return getattr(
-                agent.learner.predict(params, None, CELLS, np.zeros(4, int)), field
+                agent.learner.predict(params, None, Minibatch(CELLS, np.zeros(4, int))), field
             ).sum()
 
         return flat(jax.grad(total)(agent.weights["network"].params)["params"]["torso"])
@@ -206,11 +207,12 @@ def test_both_phases_of_the_recipe_lower_for_accelerators(platform, monkeypatch)
         agent = Setup().agent
         floats, ints = np.zeros((8, 1750), np.float32), np.zeros((8, 1750), np.int32)
         stacks, old = Stacks(np.stack([ints] * 2, -1), None), np.stack([floats] * 15, -1)
-        batches = Minibatch(stacks, ints, floats, ints == 0, old, floats, ints, floats)
+        batches = Minibatch(stacks, ints, floats, ints == 0, old, floats, ints, floats, floats)
+        batches = batches._replace(seed=ints[:, 0])
         mirror = jax.ShapeDtypeStruct((449_752, 64 * 64 * 3), np.uint8)
         for block, arguments in (
-            (agent._policy_block, ((mirror, 0.01), batches)),
-            (agent._auxiliary_block, (mirror, (batches, ints[:, 0]))),
+            (agent._policy_block, ((mirror, 0.01, 0), batches)),
+            (agent._auxiliary_block, (mirror, batches)),
         ):
             exported = jax.export.export(block, platforms=[platform])
             assert exported(agent.weights["network"], *arguments).platforms == (platform,)

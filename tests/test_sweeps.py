@@ -144,48 +144,50 @@ def test_a_dry_run_lists_and_writes_nothing(tmp_path, capsys):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.fixture(scope="module")
+def local(tmp_path_factory):
+    """It is killed once, so the second call resumes some runs and begins others."""
+    path = tmp_path_factory.mktemp("local")
+    arguments = command_line("sweep", path, SMALL_RAINBOW, TWO_GAMES)
+    with subprocess.Popen([sys.executable, "-m", "dopamine_memento", *arguments]) as sweep:
+        wait_until(lambda: any(path.glob("*/checkpoints/iteration-*")))
+        jobs = psutil.Process(sweep.pid).children(recursive=True)
+        sweep.send_signal(signal.SIGKILL)
+    wait_until(lambda: not any(job.is_running() and job.status() != "zombie" for job in jobs))
+    assert not list(path.glob("*/.swept"))
+    assert list(dm.run_sweep(path, SMALL_RAINBOW, TWO_GAMES)["status"]) == ["finished"] * 4
+    return path
+
+
 @pytest.mark.xdist_group("sweep")
-class TestTwoGamesByTwoSeeds:
-    @pytest.fixture(scope="class")
-    def local(self, tmp_path_factory):
-        """It is killed once, so the second call resumes some runs and begins others."""
-        path = tmp_path_factory.mktemp("local")
-        arguments = command_line("sweep", path, SMALL_RAINBOW, TWO_GAMES)
-        with subprocess.Popen([sys.executable, "-m", "dopamine_memento", *arguments]) as sweep:
-            wait_until(lambda: any(path.glob("*/checkpoints/iteration-*")))
-            jobs = psutil.Process(sweep.pid).children(recursive=True)
-            sweep.send_signal(signal.SIGKILL)
-        wait_until(lambda: not any(job.is_running() and job.status() != "zombie" for job in jobs))
-        assert not list(path.glob("*/.swept"))
-        assert list(dm.run_sweep(path, SMALL_RAINBOW, TWO_GAMES)["status"]) == ["finished"] * 4
-        return path
+def test_a_sweep_resumes_then_skips_and_loads_as_one_table(local):
+    assert any("Resuming at step" in log.read_text() for log in local.glob("jobs/*.log"))
+    before = fingerprint(local)
+    dm.run_sweep(local, SMALL_RAINBOW, TWO_GAMES)
+    assert fingerprint(local) == before
+    table = dm.load_results(local)
+    assert table.groupby(["game", "seed"]).size().to_dict() == {
+        (game, seed): 4 for game in ("Breakout", "Qbert") for seed in (0, 1)
+    }
+    assert len(dm.load_results(local, "episodes")) == table["train_episodes"].sum()
 
-    def test_it_resumes_then_skips_and_loads_as_one_table(self, local):
-        assert any("Resuming at step" in log.read_text() for log in local.glob("jobs/*.log"))
-        before = fingerprint(local)
-        dm.run_sweep(local, SMALL_RAINBOW, TWO_GAMES)
-        assert fingerprint(local) == before
-        table = dm.load_results(local)
-        assert table.groupby(["game", "seed"]).size().to_dict() == {
-            (game, seed): 4 for game in ("Breakout", "Qbert") for seed in (0, 1)
-        }
-        assert len(dm.load_results(local, "episodes")) == table["train_episodes"].sum()
 
-    def test_ray_gives_the_same_results_though_a_node_dies(self, local, tmp_path):
-        # Ray probes the network and listens on it, so it gets one of its own.
-        isolated = ["unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "-"]
-        if not shutil.which("unshare") or subprocess.run([*isolated, "true"]).returncode:
-            pytest.skip("It needs a network namespace.")
-        sweep = command_line("sweep", tmp_path, SMALL_RAINBOW, TWO_GAMES)
-        script = [sys.executable, Path(__file__).with_name("ray_cluster.py"), tmp_path]
-        quiet = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
-        command = [*isolated, *script, sys.executable, "-m", "dopamine_memento", *sweep]
-        subprocess.run(command, env=os.environ | quiet, check=True, timeout=900)
-        logs = [log.read_text() for log in tmp_path.glob("jobs/*.log")]
-        (moved,) = (log for log in logs if log.count("Starting on") > 1)
-        assert re.search(r"Resuming at step [1-9]", moved) and moved.count("Iteration ") <= 4
-        for run in local.glob("game=*"):
-            assert results(tmp_path / run.name) == results(run)
+@pytest.mark.xdist_group("sweep")
+def test_ray_gives_the_same_results_though_a_node_dies(local, tmp_path):
+    # Ray probes the network and listens on it, so it gets one of its own.
+    isolated = ["unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "-"]
+    if not shutil.which("unshare") or subprocess.run([*isolated, "true"]).returncode:
+        pytest.skip("It needs a network namespace.")
+    sweep = command_line("sweep", tmp_path, SMALL_RAINBOW, TWO_GAMES)
+    script = [sys.executable, Path(__file__).with_name("ray_cluster.py"), tmp_path]
+    quiet = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+    command = [*isolated, *script, sys.executable, "-m", "dopamine_memento", *sweep]
+    subprocess.run(command, env=os.environ | quiet, check=True, timeout=900)
+    logs = [log.read_text() for log in tmp_path.glob("jobs/*.log")]
+    (moved,) = (log for log in logs if log.count("Starting on") > 1)
+    assert re.search(r"Resuming at step [1-9]", moved) and moved.count("Iteration ") <= 4
+    for run in local.glob("game=*"):
+        assert results(tmp_path / run.name) == results(run)
 
 
 def test_a_failure_spares_the_others_and_finished_runs_drop_their_replay(tmp_path):

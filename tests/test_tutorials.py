@@ -53,14 +53,11 @@ SMALL_SIZES = {
 def test_a_notebook_runs_from_the_wheel_and_its_cells_can_run_twice(path, site, tmp_path):
     notebook, cells = nbformat.read(path, as_version=4), []
     for cell in notebook.cells:
-        tags = cell.metadata.get("tags", [])
-        if "parameters" in tags:
+        if "parameters" in cell.metadata.get("tags", []):
             cell.source += f"\nassert dm.__file__.startswith({str(site)!r})"
             cell.source += f"\nglobals().update({SMALL_SIZES[path.stem]!r})"
-        twice = 2 if tags else 1
-        cells += [
-            nbformat.v4.new_code_cell(cell.source) for _ in range(twice * ("outputs" in cell))
-        ]
+        if cell.cell_type == "code":
+            cells += [nbformat.v4.new_code_cell(cell.source) for _ in range(2)]
     notebook.cells = cells
     client = NotebookClient(notebook, resources={"metadata": {"path": tmp_path}}, timeout=600)
     client.execute(env=os.environ | {"PYTHONPATH": str(site)})

@@ -121,6 +121,6 @@ def test_the_update_step_lowers_for_accelerators(platform, gin_file, monkeypatch
     ids, importance = agent.replay.sample(8)
     full_mirror = jax.ShapeDtypeStruct((1_000_200, 84 * 84), np.uint8)
     exported = jax.export.export(compile_updates(agent.learner), platforms=[platform])(
-        agent.weights, full_mirror, (agent.replay.transitions(ids), importance)
+        agent.weights, full_mirror, (agent.replay.transitions(ids), importance, None)
     )
     assert exported.platforms == (platform,) and "stablehlo.while" in exported.mlir_module()

@@ -6,7 +6,7 @@ import gin
 
 from dopamine_memento.agents.policy_agent import PolicyAgent
 from dopamine_memento.agents.policy_settings import AuxiliaryPhase, PPOAgent
-from dopamine_memento.agents.value_settings import JaxDQNAgent, JaxRainbowAgent
+from dopamine_memento.agents.value_settings import JaxDQNAgent, JaxRainbowAgent, SACAgent
 from dopamine_memento.interfaces import Agent, AgentContext
 from dopamine_memento.messages import UserError, suggest
 
@@ -19,6 +19,7 @@ def _create_policy_agent(context: AgentContext, phase: AuxiliaryPhase | None) ->
 _BUILDERS: dict[str, Callable[[AgentContext, bool], Agent]] = {
     "jax_dqn": lambda context, debug: JaxDQNAgent().build(context, debug),
     "jax_rainbow": lambda context, debug: JaxRainbowAgent().build(context, debug),
+    "sac": lambda context, debug: SACAgent().build(context, debug),
     "ppo": lambda context, debug: _create_policy_agent(context, None),
     "ppg": lambda context, debug: _create_policy_agent(context, AuxiliaryPhase()),
 }

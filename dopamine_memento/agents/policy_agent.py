@@ -1,9 +1,7 @@
 """PPO: collects a rollout from all lanes, then learns from it. With an auxiliary phase, PPG."""
 
 import functools
-import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -11,42 +9,31 @@ import numpy as np
 from dopamine_memento import devices
 from dopamine_memento.agents.averages import Averages
 from dopamine_memento.agents.frozen import FrozenProblem, Sources
+from dopamine_memento.agents.minibatches import (
+    Minibatch,
+    Rollout,
+    predict_in_order,
+    select,
+    shuffled_blocks,
+)
 from dopamine_memento.agents.novelty import FrameNovelty
-from dopamine_memento.agents.policy_learner import Minibatch, PolicyLearner, PolicyWeights
+from dopamine_memento.agents.policy_learner import PolicyLearner, PolicyWeights
 from dopamine_memento.agents.policy_settings import AuxiliaryPhase, PPOAgent
 from dopamine_memento.interfaces import AgentContext, Policy, State, Step, Tree
 from dopamine_memento.losses.policy import generalized_advantages
-from dopamine_memento.networks.heads import Prediction
+from dopamine_memento.networks.heads import Carried, Prediction
 from dopamine_memento.replay.frames import Stacks
 from dopamine_memento.replay.ring import StepRing
 from dopamine_memento.rewards.scaling import SCALERS
-
-# Bounds the frames that the host gathers at once, where they are not on the device.
-_MAX_BLOCK_UPDATES = 8
-
-
-class _Rollout(NamedTuple):
-    """What followed each of some steps: [time, lanes]."""
-
-    action: np.ndarray
-    reward: np.ndarray
-    acted: np.ndarray
-    terminated: np.ndarray
-
-    @classmethod
-    def read(cls, ring: StepRing, rows: range) -> "_Rollout":
-        ids = ring.ids(rows).reshape(len(rows), -1)
-        fields = ("previous_action", "learning_reward", "is_terminal")
-        action, reward, terminated = (ring.read(field, ids + ring.num_lanes) for field in fields)
-        return cls(action, reward.astype(float), ring.leads_on(ids), terminated)
 
 
 def _sample(log_probabilities: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     return (log_probabilities + rng.gumbel(size=log_probabilities.shape)).argmax(axis=-1)
 
 
-def _select(ring: StepRing, ids: np.ndarray, **columns: np.ndarray) -> Minibatch:
-    return Minibatch(ring.stacks(ids), ring.read("previous_action", ids), **columns)
+def _batch_of(step: Step, stacks: Stacks, noise: Tree, memory: Tree) -> Minibatch:
+    carried = Carried(noise, memory, None if memory is None else step.is_first)
+    return Minibatch(stacks, step.previous_action, carried=carried)
 
 
 class PolicyAgent:
@@ -80,6 +67,11 @@ class PolicyAgent:
         self._values = np.zeros((steps + 1, lanes), np.float32)
         rollouts_kept = auxiliary.period_rollouts if auxiliary else 1
         self._value_targets = np.zeros((rollouts_kept * steps, lanes), np.float32)
+        # Each lane keeps its noise from acting in a rollout to learning from it.
+        self._noise = devices.draw_seeds(self._rng, lanes) if settings.noise_scale else None
+        # Now, at the start of the rollout, and at the start of the auxiliary buffer.
+        self._memory = self._rollout_memory = self._buffer_memory = learner.blank_memory(lanes)
+        self._bandit = learner.regulariser.create_bandit() if learner.regulariser else None
         self._predict = jax.jit(learner.predict)
         self._gradient_cosine = jax.jit(learner.gradient_cosine)
         self._policy_block = devices.compile_block(learner.policy_update)
@@ -122,15 +114,21 @@ class PolicyAgent:
             return
         self._values[-1] = self._predict_newest(step).value
         self._policy_phase(range(newest - length, newest))
+        self._rollout_memory = self._memory
+        if self._noise is not None:
+            self._noise = devices.draw_seeds(self._rng, len(self._noise))
         if newest % len(self._value_targets) == 0:
             if self._auxiliary and self._auxiliary.num_epochs:
                 rows = range(newest - len(self._value_targets), newest)
                 self._auxiliary_phase(rows, self._auxiliary)
+            self._buffer_memory = self._memory
             ring.forget_before(newest)
 
     def act(self, step: Step) -> np.ndarray:
         time = self.experience.rows[-1] % self._settings.rollout_steps
-        self._log_probabilities[time], self._values[time], _ = self._predict_newest(step)
+        self._log_probabilities[time], self._values[time], _, self._memory = self._predict_newest(
+            step
+        )
         return _sample(self._log_probabilities[time], self._rng)
 
     def learn(self) -> None:
@@ -141,24 +139,39 @@ class PolicyAgent:
 
     def policy(self, seed: Sequence[int]) -> Policy:
         params, rng = devices.copy(self._learned.params), np.random.default_rng(seed)
+        memory = None
 
         def act(step: Step) -> np.ndarray:
-            new = self._predict(params, None, Stacks(None, step.observation), step.previous_action)
+            nonlocal memory
+            memory = self.learner.blank_memory(len(step.is_first)) if memory is None else memory
+            batch = _batch_of(step, Stacks(None, step.observation), None, memory)
+            new = self._predict(params, None, batch)
+            memory = new.memory
             return _sample(np.asarray(new.log_probabilities), rng)
 
         return act
 
     def frozen_problem(self, sources: Sources) -> FrozenProblem:
-        """Fresh rollouts, with the value targets that the agent would give them now."""
+        """Fresh rollouts, with the value targets that the agent would give them now.
+
+        A recurrent policy's memory before each step is computed once too, and is then an input.
+        """
         ring = sources.dataset() or sources.play()
-        rollout, ids = _Rollout.read(ring, ring.rows[:-1]), ring.ids(ring.rows)
-        values = self._predict_stored(ring, ids).value.reshape(len(ring.rows), -1)
+        rollout = Rollout.read(ring, ring.rows[:-1])
+        blank = self.learner.blank_memory(ring.num_lanes)
+        _, values, _, memories = self._predict_stored(ring, ring.rows, blank, memory_period=1)
         advantages = self._advantages(rollout, self._scaler.scale(rollout.reward), values)
-        targets = (values[:-1] + advantages).astype(np.float32).ravel()  # A new ring's ids.
+        targets = (values[:-1] + advantages).astype(np.float32)
+
+        def examples(ids: np.ndarray) -> Minibatch:
+            where = np.divmod(ids, ring.num_lanes)  # A new ring's ids begin at 0.
+            memory = None if memories is None else memories[where]
+            return select(ring, ids, memory, value_target=targets[where])
+
         return FrozenProblem(
             ring=ring,
             ids=ring.transition_ids(ring.rows[:-1]),
-            examples=lambda ids: _select(ring, ids, value_target=targets[ids]),
+            examples=examples,
             losses=self.learner.value_losses,
             params=self._learned.params,
             optimizer=self.learner.optimizer,
@@ -172,6 +185,8 @@ class PolicyAgent:
             "rng": self._rng.bit_generator.state,
             "arrays": [array.copy() for array in self._arrays],
             "parts": [part.get_state() for part in self._parts],
+            "noise": self._noise,
+            "memories": [self._memory, self._rollout_memory, self._buffer_memory],
         }
 
     def set_state(self, state: State) -> None:
@@ -181,6 +196,10 @@ class PolicyAgent:
             array[:] = saved
         for part, saved in zip(self._parts, state["parts"], strict=True):
             part.set_state(saved)
+        if self._noise is not None:
+            self._noise = state["noise"]
+        if self._memory is not None:
+            self._memory, self._rollout_memory, self._buffer_memory = state["memories"]
 
     @property
     def _arrays(self) -> Sequence[np.ndarray]:
@@ -188,7 +207,8 @@ class PolicyAgent:
 
     @property
     def _parts(self) -> Sequence[Tree]:
-        return self.experience, self._scaler, self._novelty, self._averages
+        parts = (self.experience, self._scaler, self._novelty, self._averages, self._bandit)
+        return [part for part in parts if part is not None]
 
     def _predict_newest(self, step: Step) -> Prediction:
         ring = self.experience
@@ -199,20 +219,17 @@ class PolicyAgent:
             if mirror is None
             else ring.stacks(ring.ids(ring.rows[-1:]))
         )
-        return jax.device_get(
-            self._predict(self._learned.params, mirror, stacks, step.previous_action)
-        )
+        batch = _batch_of(step, stacks, self._noise, self._memory)
+        return jax.device_get(self._predict(self._learned.params, mirror, batch))
 
-    def _predict_stored(self, ring: StepRing, ids: np.ndarray) -> Tree:
-        """A `Prediction` on the host, made in pieces of one size."""
-        size, parts = self._settings.minibatch_size, []
-        for start in range(0, len(ids), size):
-            piece = np.resize(ids[start : start + size], size)
-            inputs = (ring.frames.mirror, ring.stacks(piece), ring.read("previous_action", piece))
-            parts.append(jax.device_get(self._predict(self._learned.params, *inputs)))
-        return jax.tree.map(lambda *pieces: np.concatenate(pieces)[: len(ids)], *parts)
+    def _predict_stored(
+        self, ring: StepRing, rows: range, memory: Tree, memory_period: int
+    ) -> Tree:
+        predict = functools.partial(self._predict, self._learned.params, ring.frames.mirror)
+        size = self._settings.minibatch_size
+        return predict_in_order(predict, ring, rows, size, memory, memory_period)
 
-    def _advantages(self, rollout: _Rollout, rewards: np.ndarray, values: np.ndarray) -> np.ndarray:
+    def _advantages(self, rollout: Rollout, rewards: np.ndarray, values: np.ndarray) -> np.ndarray:
         gamma, gae_lambda = self._settings.gamma, self._settings.gae_lambda
         return generalized_advantages(
             rewards, values, rollout.acted, rollout.terminated, gamma, gae_lambda
@@ -220,7 +237,7 @@ class PolicyAgent:
 
     def _policy_phase(self, rows: range) -> None:
         settings, ring = self._settings, self.experience
-        rollout = _Rollout.read(ring, rows)
+        rollout = Rollout.read(ring, rows)
         if not (acted := rollout.acted).any():
             return
         rewards = self._scaler.learn_and_scale(rollout.reward, acted)
@@ -240,20 +257,33 @@ class PolicyAgent:
             }
         )
 
+        arm = 0
+        if self._bandit:
+            arm = self._bandit.choose(float(targets[acted].mean()))
+            self._averages.add(self._bandit.shares())
+
         def update(batches: Minibatch) -> Tree:
+            mirror, count = ring.frames.mirror, len(batches.mask)
+            draws = self.learner.regulariser is not None
+            seeds = devices.draw_seeds(self._rng, count) if draws else np.zeros(count, np.int32)
             # It costs two more gradients, so it is taken once an iteration.
             if "gradient_cosine" not in self._averages:
                 first = jax.tree.map(lambda column: column[0], batches)
-                cosine = self._gradient_cosine(self._learned.params, ring.frames.mirror, first)
+                cosine = self._gradient_cosine(self._learned.params, mirror, first)
                 self._averages.add({"gradient_cosine": np.asarray(cosine)})
-            return self._policy_block(self._learned, (ring.frames.mirror, entropy_weight), batches)
+            shared = (mirror, entropy_weight, arm)
+            return self._policy_block(self._learned, shared, batches._replace(seed=seeds))
 
+        taken = np.take_along_axis(self._log_probabilities, rollout.action[..., None], axis=-1)
         self._run_epochs(
             update,
             rows,
             settings.num_epochs,
+            None if self._rollout_memory is None else self._rollout_memory[None],
+            noise=None if self._noise is None else np.broadcast_to(self._noise, acted.shape),
             value_target=targets.astype(np.float32),
             old_log_probabilities=self._log_probabilities,
+            old_log_probability=taken[..., 0],
             old_value=self._values[:-1],
             action=rollout.action,
             advantage=standardised.astype(np.float32),
@@ -261,37 +291,32 @@ class PolicyAgent:
 
     def _auxiliary_phase(self, rows: range, phase: AuxiliaryPhase) -> None:
         ring = self.experience
-        old = self._predict_stored(ring, ring.ids(rows)).log_probabilities
+        old = self._predict_stored(ring, rows, self._buffer_memory, self._settings.rollout_steps)
 
         def update(batches: Minibatch) -> Tree:
-            seeds = self._rng.integers(2**31, size=len(batches.mask), dtype=np.int32)
-            return self._auxiliary_block(self._learned, ring.frames.mirror, (batches, seeds))
+            seeded = batches._replace(seed=devices.draw_seeds(self._rng, len(batches.mask)))
+            return self._auxiliary_block(self._learned, ring.frames.mirror, seeded)
 
         self._run_epochs(
             update,
             rows,
             phase.num_epochs,
+            old.memory,
             value_target=self._value_targets,
-            old_log_probabilities=old.reshape(*self._value_targets.shape, -1),
+            old_log_probabilities=old.log_probabilities,
         )
 
     def _run_epochs(
-        self, update: Callable[[Minibatch], Tree], rows: range, epochs: int, **columns: np.ndarray
+        self,
+        update: Callable[[Minibatch], Tree],
+        rows: range,
+        epochs: int,
+        memories: np.ndarray | None,
+        **columns: Tree,
     ) -> None:
-        """Passes over the steps of `rows` that took an action. Columns are [time, lanes]."""
         ring, size = self.experience, self._settings.minibatch_size
-        ids = ring.ids(rows)
-        acted = np.flatnonzero(ring.leads_on(ids))
-        count = math.ceil(len(ids) / size)
-        # Filled column by column, so that the minibatches share the padding evenly.
-        mask = len(acted) > np.arange(count * size).reshape(size, count).T
         for _ in range(epochs):
-            order = np.resize(self._rng.permutation(acted), (size, count)).T
-            for start in range(0, count, _MAX_BLOCK_UPDATES):
-                block = slice(start, start + _MAX_BLOCK_UPDATES)
-                where = np.divmod(order[block], ring.num_lanes)
-                chosen = {name: column[where] for name, column in columns.items()}
-                batches = _select(ring, ids[order[block]], mask=mask[block], **chosen)
+            for batches in shuffled_blocks(ring, rows, size, self._rng, memories, **columns):
                 self._learned, statistics = update(batches)
                 self._averages.add(jax.device_get(statistics))
-        self.updates += epochs * count
+                self.updates += len(batches.mask)

@@ -1,17 +1,21 @@
 """The jitted learner of PPO and PPG. Everything here is pure."""
 
 import dataclasses
+import functools
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
+from dopamine_memento.agents.minibatches import Minibatch
 from dopamine_memento.agents.optimizers import descend
-from dopamine_memento.augmentations import Augmentation
+from dopamine_memento.agents.regularisers import Regulariser
+from dopamine_memento.augmentations import Augmentation, by_sequence
 from dopamine_memento.interfaces import EnvSpec, Tree
 from dopamine_memento.losses import policy
-from dopamine_memento.networks.heads import ActorCritic, Prediction
+from dopamine_memento.networks.heads import ActorCritic, Carried, Prediction
 from dopamine_memento.replay.frames import Stacks
 
 Statistics = dict[str, jax.Array]
@@ -20,22 +24,6 @@ Statistics = dict[str, jax.Array]
 class PolicyWeights(NamedTuple):
     params: Tree
     optimizer: optax.OptState
-
-
-class Minibatch(NamedTuple):
-    """Arrays over steps. The old predictions are from before the phase that learns from them."""
-
-    observation: Stacks
-    previous_action: Tree
-    value_target: Tree
-    mask: Tree = None  # False for the padding that keeps shapes fixed.
-    old_log_probabilities: Tree = None  # [steps, actions]
-    old_value: Tree = None
-    action: Tree = None
-    advantage: Tree = None
-
-    def mean(self, values: jax.Array) -> jax.Array:
-        return jnp.sum(values * self.mask) / jnp.maximum(jnp.sum(self.mask), 1)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,26 +37,31 @@ class PolicyLearner:
     ratio_clip: float
     value_clip: float | None
     value_weight: float
+    lstm_units: int = 0
+    regulariser: Regulariser | None = None
 
     @property
     def optimizer(self) -> optax.GradientTransformation:
         return optax.chain(self.clipping, self.adam)
 
+    def blank_memory(self, num_lanes: int) -> np.ndarray | None:
+        return np.zeros((num_lanes, 2 * self.lstm_units), np.float32) if self.lstm_units else None
+
     def init(self, key: jax.Array, stack_size: int) -> PolicyWeights:
         stacks = jnp.zeros((1, stack_size, *self.spec.frame_shape), self.spec.frame_dtype)
-        params = self.network.init(key, stacks, jnp.zeros(1, int))
+        carried = Carried(None, self.blank_memory(1), jnp.ones(1, bool))
+        params = self.network.init(key, stacks, jnp.zeros(1, int), carried)
         return PolicyWeights(params, self.optimizer.init(params))
 
-    def predict(self, params: Tree, mirror: Tree, stacks: Stacks, previous_action: Tree) -> Tree:
-        """A `Prediction` from clean frames, without dropout."""
-        frames = stacks.look_up(mirror, self.spec.frame_shape)
-        return self.network.apply(params, frames, previous_action)
+    def predict(self, params: Tree, mirror: Tree, batch: Minibatch, **rngs: jax.Array) -> Tree:
+        """A `Prediction`, with dropout only if that is given a key."""
+        frames = batch.observation.look_up(mirror, self.spec.frame_shape)
+        return self.network.apply(params, frames, batch.previous_action, batch.carried, rngs=rngs)
 
-    def policy_terms(self, params: Tree, mirror: Tree, batch: Minibatch) -> Statistics:
+    def policy_terms(self, new: Prediction, batch: Minibatch) -> Statistics:
         """The minibatch means that make up PPO's loss, and two measures of the step's size."""
-        new: Prediction = self.predict(params, mirror, batch.observation, batch.previous_action)
-        changes = new.log_probabilities - batch.old_log_probabilities
-        ratio = jnp.exp(changes[jnp.arange(len(changes)), batch.action])
+        log_probability = new.log_probabilities[jnp.arange(len(batch.action)), batch.action]
+        ratio = jnp.exp(log_probability - batch.old_log_probability)
         terms = {
             "policy_loss": policy.clipped_policy_loss(ratio, batch.advantage, self.ratio_clip),
             "value_loss": policy.clipped_value_loss(
@@ -81,15 +74,22 @@ class PolicyLearner:
         return {name: batch.mean(values) for name, values in terms.items()}
 
     def policy_update(
-        self, weights: PolicyWeights, shared: tuple[Tree, float], batch: Minibatch
+        self, weights: PolicyWeights, shared: Tree, batch: Minibatch
     ) -> tuple[PolicyWeights, Statistics]:
-        mirror, entropy_weight = shared
+        """`shared` is the mirror, the entropy weight and the arm of the regulariser's bandit."""
+        mirror, entropy_weight, arm = shared
+        regulariser = self.regulariser or Regulariser()
+        rewrite_key, penalty_key = jax.random.split(jax.random.key(batch.seed))
+        frames = batch.observation.look_up(mirror, self.spec.frame_shape)
+        batch = regulariser.rewrite(rewrite_key, batch._replace(observation=Stacks(None, frames)))
 
         def objective(params: Tree) -> tuple[jax.Array, Statistics]:
-            terms = self.policy_terms(params, mirror, batch)
+            predict = functools.partial(self.predict, params, None)
+            terms = self.policy_terms(new := predict(batch), batch)
+            penalty, penalty_terms = regulariser.penalty(penalty_key, arm, predict, batch, new)
             loss = terms["policy_loss"] + self.value_weight * terms["value_loss"]
-            loss -= entropy_weight * terms["entropy"]
-            return loss, terms | {"loss": loss}
+            loss += penalty - entropy_weight * terms["entropy"]
+            return loss, terms | penalty_terms | {"loss": loss}
 
         *learned, gradients, statistics = descend(self.optimizer, objective, *weights)
         clipped, _ = self.clipping.update(gradients, self.clipping.init(gradients))
@@ -98,22 +98,17 @@ class PolicyLearner:
         return PolicyWeights(*learned), statistics
 
     def auxiliary_update(
-        self,
-        augment: Augmentation | None,
-        weights: PolicyWeights,
-        mirror: Tree,
-        item: tuple[Minibatch, jax.Array],
+        self, augment: Augmentation | None, weights: PolicyWeights, mirror: Tree, batch: Minibatch
     ) -> tuple[PolicyWeights, Statistics]:
-        """The only place where augmentation and dropout apply. `item` ends with their seed."""
-        batch, seed = item
-        augment_key, dropout_key = jax.random.split(jax.random.key(seed))
+        """The only place where the recipe's augmentation and dropout apply."""
+        augment_key, dropout_key = jax.random.split(jax.random.key(batch.seed))
         frames = batch.observation.look_up(mirror, self.spec.frame_shape)
-        frames = augment(augment_key, frames) if augment else frames
+        if augment:
+            frames = by_sequence(augment, augment_key, frames, batch.num_sequences)
+        batch = batch._replace(observation=Stacks(None, frames))
 
         def objective(params: Tree) -> tuple[jax.Array, Statistics]:
-            new: Tree = self.network.apply(
-                params, frames, batch.previous_action, rngs={"dropout": dropout_key}
-            )
+            new = self.predict(params, None, batch, dropout=dropout_key)
             kl = batch.mean(
                 policy.kl_divergence(batch.old_log_probabilities, new.log_probabilities)
             )
@@ -129,8 +124,10 @@ class PolicyLearner:
         """Between the policy's and the value's gradients on the policy's torso; 0 if one is 0."""
 
         def torso_gradient(term: str) -> Tree:
-            gradient = jax.grad(lambda params: self.policy_terms(params, mirror, batch)[term])
-            return gradient(params)["params"].get("torso", {})
+            def loss(params: Tree) -> jax.Array:
+                return self.policy_terms(self.predict(params, mirror, batch), batch)[term]
+
+            return jax.grad(loss)(params)["params"].get("torso", {})
 
         ours, theirs = torso_gradient("policy_loss"), torso_gradient("value_loss")
         norms = optax.tree.norm(ours) * optax.tree.norm(theirs)
@@ -138,5 +135,5 @@ class PolicyLearner:
 
     def value_losses(self, params: Tree, mirror: Tree, batch: Minibatch) -> jax.Array:
         """Each step's unclipped value loss, through the whole network even for a detached head."""
-        new: Prediction = self.predict(params, mirror, batch.observation, batch.previous_action)
+        new: Prediction = self.predict(params, mirror, batch)
         return self.value_weight * (new.auxiliary_values[:, -1] - batch.value_target) ** 2

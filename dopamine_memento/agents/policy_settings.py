@@ -1,6 +1,7 @@
 """The gin parameters of PPO and of PPG's auxiliary phase. The defaults are Procgen's baseline's."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Literal
 
 import gin
@@ -9,6 +10,7 @@ import optax
 from dopamine_memento import augmentations
 from dopamine_memento.agents.optimizers import create_optimizer
 from dopamine_memento.agents.policy_learner import PolicyLearner
+from dopamine_memento.agents.regularisers import Regulariser
 from dopamine_memento.interfaces import (
     AgentContext,
     Count,
@@ -58,6 +60,9 @@ class PPOAgent:
     max_gradient_element: Positive | None = None
     max_gradient_norm: Positive | None = 0.5
     frames_on_device: bool | None = None
+    noise_scale: NonNegative = 0.0  # σ₀ of noisy nets.
+    lstm_units: CountOrZero = 0  # With any, the policy is recurrent.
+    regulariser: Callable[[], Regulariser] | None = None
 
     def entropy_weight_for(self, distinct_frames: float) -> float:
         stuck = self.adaptive_entropy and distinct_frames < self.distinct_frames_threshold
@@ -71,7 +76,8 @@ class PPOAgent:
             init = policy_init = torsos.fan_in_uniform(1 / 3)
         dropout = phase.dropout if phase else 0.0
         policy_torso, value_torso = (
-            torsos.create_torso(self.network, init, dropout, self.previous_action) for _ in range(2)
+            torsos.create_torso(self.network, init, dropout, self.previous_action, self.noise_scale)
+            for _ in range(2)
         )
         network = ActorCritic(
             policy_torso,
@@ -81,6 +87,7 @@ class PPOAgent:
             self.value_head == "detached",
             init,
             policy_init,
+            self.noise_scale,
         )
         limits = (
             (optax.clip, self.max_gradient_element),
@@ -89,6 +96,8 @@ class PPOAgent:
         clipping = optax.chain(
             *(clip(limit) if limit else optax.identity() for clip, limit in limits)
         )
+        if regulariser := self.regulariser() if self.regulariser else None:
+            regulariser.check(context.spec, is_recurrent=bool(self.lstm_units))
         return PolicyLearner(
             context.spec,
             network,
@@ -97,6 +106,8 @@ class PPOAgent:
             self.ratio_clip,
             self.value_clip,
             self.value_weight,
+            self.lstm_units,
+            regulariser,
         )
 
     def _check(self, context: AgentContext, phase: AuxiliaryPhase | None) -> None:
@@ -107,5 +118,12 @@ class PPOAgent:
             )
         if context.skip_exploration:
             raise UserError("Memento.restart_exploration would have no effect: PPO has no epsilon.")
-        if phase and phase.augmentation and len(context.spec.frame_shape) < 2:
-            raise UserError("AuxiliaryPhase.augmentation needs images: bind it to None.")
+        if phase and phase.augmentation:
+            augmentations.check("AuxiliaryPhase.augmentation", phase.augmentation, context.spec)
+        if self.lstm_units and self.value_head == "separate":
+            raise UserError("PPOAgent.lstm_units needs one network, not a 'separate' value_head.")
+        if self.lstm_units and self.minibatch_size < self.rollout_steps:
+            raise UserError(
+                f"PPOAgent.minibatch_size ({self.minibatch_size}) must hold a whole sequence, "
+                f"which is PPOAgent.rollout_steps ({self.rollout_steps})."
+            )

@@ -10,7 +10,7 @@ import numpy as np
 from dopamine_memento import devices
 from dopamine_memento.agents.averages import Averages
 from dopamine_memento.agents.frozen import FrozenProblem, Sources
-from dopamine_memento.agents.value_learner import ValueLearner, ValueWeights
+from dopamine_memento.agents.value_learner import PASSES, ValueLearner, ValueWeights
 from dopamine_memento.interfaces import Policy, State, Step, Tree
 from dopamine_memento.replay.buffer import ReplayBuffer
 from dopamine_memento.replay.ring import StepRing
@@ -40,11 +40,16 @@ class Cadence:
 
 
 def compile_updates(learner: ValueLearner) -> devices.Update:
-    """`(weights, mirror, (transitions, importance))` to new weights and `(losses, statistics)`."""
-    return devices.compile_block(
-        update=lambda weights, mirror, item: learner.update(weights, mirror, *item),
-        prepare=lambda weights, mirror, item: (learner.examples(weights, mirror, item[0]), item[1]),
-    )
+    """`(weights, mirror, (transitions, importance, noise))` to weights, `(losses, statistics)`."""
+
+    def prepare(weights: ValueWeights, mirror: Tree, item: Tree) -> Tree:
+        transitions, importance, noise = item
+        return learner.examples(weights, mirror, transitions, noise), importance
+
+    def update(weights: ValueWeights, mirror: Tree, prepared: Tree) -> Tree:
+        return learner.update(weights, mirror, *prepared)
+
+    return devices.compile_block(update, prepare, ahead=not learner.targets_follow_online)
 
 
 class ValueAgent:
@@ -75,7 +80,7 @@ class ValueAgent:
         self._in_flight: tuple[np.ndarray, Tree] | None = None
         self._unreported: Sequence[np.ndarray] | None = None
         self._update_block = compile_updates(learner)
-        self._greedy = jax.jit(lambda params, stacks: learner.q_values(params, stacks).argmax(-1))
+        self._choose = jax.jit(learner.choose)
 
     @property
     def experience(self) -> StepRing:
@@ -98,7 +103,8 @@ class ValueAgent:
 
     def act(self, step: Step) -> np.ndarray:
         epsilon = self._epsilon_at(self._steps)
-        return self._epsilon_greedy(self.weights.online, step, epsilon, self._rng)
+        noise = self._draw_noise(len(step.observation))
+        return self._epsilon_greedy(self.weights.online, step, epsilon, self._rng, noise)
 
     def learn(self) -> None:
         cadence = self._cadence
@@ -106,7 +112,8 @@ class ValueAgent:
         while due - self.updates >= cadence.block_updates and self.replay.can_sample:
             self._report_losses()
             ids, importance = self.replay.sample(cadence.block_updates)
-            batches = (self.replay.transitions(ids), importance)
+            noise = self._draw_noise(len(ids), len(PASSES))
+            batches = (self.replay.transitions(ids), importance, noise)
             mirror = self.replay.ring.frames.mirror
             self.weights, outputs = self._update_block(self.weights, mirror, batches)
             self._in_flight = (ids, outputs)
@@ -147,7 +154,7 @@ class ValueAgent:
 
     def policy(self, seed: Sequence[int]) -> Policy:
         params, rng = devices.copy(self.weights.online), np.random.default_rng(seed)
-        return lambda step: self._epsilon_greedy(params, step, self._epsilon_eval, rng)
+        return lambda step: self._epsilon_greedy(params, step, self._epsilon_eval, rng, None)
 
     def get_state(self) -> State:
         self._fetch_losses()
@@ -168,15 +175,18 @@ class ValueAgent:
         self._in_flight, self._unreported = None, state["unreported"]
         self.replay.set_state(state["replay"])
 
+    def _draw_noise(self, *shape: int) -> np.ndarray | None:
+        return devices.draw_seeds(self._rng, *shape) if self.learner.draws_noise else None
+
     def _epsilon_greedy(
-        self, params: Tree, step: Step, epsilon: float, rng: np.random.Generator
+        self, params: Tree, step: Step, epsilon: float, rng: np.random.Generator, noise: Tree
     ) -> np.ndarray:
         num_lanes = len(step.observation)
         explores = rng.random(num_lanes) < epsilon
         random_actions = rng.integers(self.learner.spec.num_actions, size=num_lanes)
         if explores.all():
             return random_actions
-        return np.where(explores, random_actions, self._greedy(params, step.observation))
+        return np.where(explores, random_actions, self._choose(params, step.observation, noise))
 
     def _fetch_losses(self) -> None:
         """Waits for the block in flight. Replay hears nothing yet, so saving changes no run."""

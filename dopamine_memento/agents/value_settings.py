@@ -1,4 +1,4 @@
-"""DQN, C51 and Rainbow as settings of one agent, under Dopamine's gin names and defaults."""
+"""DQN, C51, Rainbow and SAC as settings of one agent, under Dopamine's gin names and defaults."""
 
 import dataclasses
 import functools
@@ -11,14 +11,24 @@ import numpy as np
 from annotated_types import Ge, Le
 
 from dopamine_memento.agents.optimizers import OptimizerName, create_optimizer
+from dopamine_memento.agents.soft_learner import SoftLearner
 from dopamine_memento.agents.value_agent import Cadence, ValueAgent
 from dopamine_memento.agents.value_learner import ValueLearner
-from dopamine_memento.interfaces import AgentContext, Count, CountOrZero, Fraction, StackSize
-from dopamine_memento.losses import ValueLoss, td
+from dopamine_memento.interfaces import (
+    AgentContext,
+    Count,
+    CountOrZero,
+    EnvSpec,
+    Fraction,
+    NonNegative,
+    Positive,
+    StackSize,
+)
+from dopamine_memento.losses import ValueLoss, soft, td
 from dopamine_memento.losses.categorical import CategoricalLoss
 from dopamine_memento.messages import UserError
 from dopamine_memento.networks import torsos
-from dopamine_memento.networks.heads import ValueNetwork
+from dopamine_memento.networks.heads import SoftActorCritic, ValueNetwork
 from dopamine_memento.replay.buffer import ReplayBuffer
 from dopamine_memento.replay.samplers import (
     PrioritizedSamplingDistribution,
@@ -67,17 +77,11 @@ class _ValueSettings:
     # By default, the updates that one round of all lanes earns.
     block_updates: Count | None = None
 
-    def _loss(self) -> ValueLoss:
-        raise NotImplementedError
-
-    def _kernel_init(self) -> torsos.Initializer:
+    def _create_learner(self, spec: EnvSpec, diagnostics: bool) -> ValueLearner:
         raise NotImplementedError
 
     def build(self, context: AgentContext, diagnostics: bool) -> ValueAgent:
-        spec, loss, kernel_init = context.spec, self._loss(), self._kernel_init()
-        torso = torsos.create_torso(self.network, kernel_init)
-        network = ValueNetwork(torso, spec.num_actions, loss.outputs_per_action, kernel_init)
-        learner = ValueLearner(spec, network, loss, create_optimizer(self.optimizer), diagnostics)
+        spec, learner = context.spec, self._create_learner(context.spec, diagnostics)
         agent_rng, replay_rng = np.random.default_rng(context.seed).spawn(2)
         scheme = self.replay_scheme
         replay = ReplayBuffer(
@@ -115,9 +119,33 @@ class _ValueSettings:
         )
 
 
+@dataclasses.dataclass(frozen=True)
+class _QLearningSettings(_ValueSettings):
+    """The three parts of Rainbow (Hessel et al. 2018) that Dopamine's leaves out."""
+
+    dueling: bool = False
+    double_dqn: bool = False
+    noise_scale: NonNegative = 0.0  # σ₀ of noisy nets.
+
+    def _loss(self) -> ValueLoss:
+        raise NotImplementedError
+
+    def _kernel_init(self) -> torsos.Initializer:
+        raise NotImplementedError
+
+    def _create_learner(self, spec: EnvSpec, diagnostics: bool) -> ValueLearner:
+        loss, init = self._loss(), self._kernel_init()
+        torso = torsos.create_torso(self.network, init, noise_scale=self.noise_scale)
+        network = ValueNetwork(
+            torso, spec.num_actions, loss.outputs_per_action, init, self.dueling, self.noise_scale
+        )
+        optimizer = create_optimizer(self.optimizer)
+        return ValueLearner(spec, network, loss, optimizer, diagnostics, self.double_dqn)
+
+
 @gin.configurable
 @dataclasses.dataclass(frozen=True)
-class JaxDQNAgent(_ValueSettings):
+class JaxDQNAgent(_QLearningSettings):
     loss_type: Literal["mse", "huber"] | Callable[[], ValueLoss] = "mse"
 
     def _loss(self) -> ValueLoss:
@@ -131,7 +159,7 @@ class JaxDQNAgent(_ValueSettings):
 
 @gin.configurable
 @dataclasses.dataclass(frozen=True)
-class JaxRainbowAgent(_ValueSettings):
+class JaxRainbowAgent(_QLearningSettings):
     """C51 with uniform replay and a horizon of 1; Rainbow with priorities and a horizon of 3."""
 
     replay_scheme: _ReplayScheme = "prioritized"
@@ -147,3 +175,31 @@ class JaxRainbowAgent(_ValueSettings):
 
     def _kernel_init(self) -> torsos.Initializer:
         return torsos.fan_in_uniform(1 / math.sqrt(3))
+
+
+@gin.configurable
+@dataclasses.dataclass(frozen=True)
+class SACAgent(_ValueSettings):
+    """Discrete Soft Actor-Critic. It acts at random until it learns, and then by its policy."""
+
+    # Longer returns would have to count the entropy along the way.
+    update_horizon: Literal[1] = 1
+    epsilon_train: Fraction = 0.0
+    epsilon_decay_period: Count = 1
+    initial_temperature: Positive = 1.0
+    target_entropy_share: Fraction = 0.98  # Of a uniform policy's entropy.
+
+    def _create_learner(self, spec: EnvSpec, diagnostics: bool) -> ValueLearner:
+        init = torsos.XAVIER_UNIFORM
+        first, second, actor = (
+            ValueNetwork(torsos.create_torso(self.network, init), spec.num_actions, 1, init)
+            for _ in range(3)
+        )
+        return SoftLearner(
+            spec,
+            SoftActorCritic(first, second, actor, self.initial_temperature),
+            soft.TwinLoss(),
+            create_optimizer(self.optimizer),
+            diagnostics,
+            target_entropy=self.target_entropy_share * math.log(spec.num_actions),
+        )

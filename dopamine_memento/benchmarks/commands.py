@@ -5,15 +5,19 @@ import subprocess
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 
-from dopamine_memento import devices
+from dopamine_memento import devices, storage
 from dopamine_memento.benchmarks.timing import Row, duration
+from dopamine_memento.datasets.export import export_dataset
+from dopamine_memento.datasets.reading import METADATA
 from dopamine_memento.interference.measure import measure_interference
 from dopamine_memento.messages import UserError
 from dopamine_memento.reports.page import write_report
 from dopamine_memento.runs import train
+from dopamine_memento.scoring import evaluate
 
 # The first iteration warms up, and the second is timed.
 _TWO_ITERATIONS = "Runner.num_iterations = 2"
@@ -84,24 +88,59 @@ def other_agents(game: str, seconds: float, scratch: Path) -> Iterator[Row]:
     yield Row(f"Training, ppo, {game}", last[key], "steps/s")
 
 
-def procgen(game: str, seconds: float, scratch: Path) -> Iterator[Row]:
-    """Each iteration is one whole cycle of rollouts and an auxiliary phase."""
+def _train_on_procgen(name: str, scratch: Path) -> Iterator[Row]:
+    """For PPG, each iteration is one whole cycle of rollouts and an auxiliary phase."""
     if importlib.util.find_spec("envpool") is None:
         return
-    full = devices.on_accelerator()
+    full, is_on_policy = devices.on_accelerator(), name.startswith("pp")
     bindings = [
         _TWO_ITERATIONS,
         "create_procgen_environment.game_name = 'starpilot'",
         "create_runner.schedule = 'continuous_train'",
-        f"Runner.training_steps = {448_000 if full else 2048}",
+        f"Runner.training_steps = {448_000 if full else 2048 if is_on_policy else 512}",
+        *([] if is_on_policy else ["min_replay_history = 256"]),
+        *(["auxiliary_period = 4"] if name.startswith("ppg") and not full else []),
     ]
-    for agent in ("ppo", "ppg"):
-        files = [f"procgen/{agent}.gin", *([] if full else ["procgen/small.gin"])]
-        shorter = ["auxiliary_period = 4"] if agent == "ppg" and not full else []
-        speed = train(scratch / agent, files, bindings + shorter)["train_average_steps_per_second"]
-        name = f"Training, {agent}{'' if full else ' + small'}, StarPilot"
-        target = (8e6 / 600, "8M steps in 10 minutes") if full and agent == "ppg" else ()
-        yield Row(name, speed.iloc[-1], "steps/s", *target)
+    files = [f"procgen/{name}.gin", *([] if full else ["procgen/small.gin"])]
+    speed = train(scratch / name, files, bindings)["train_average_steps_per_second"].iloc[-1]
+    target = (8e6 / 600, "8M steps in 10 minutes") if full and name == "ppg" else ()
+    yield Row(f"Training, {name}{'' if full else ' + small'}, StarPilot", speed, "steps/s", *target)
+
+
+def procgen(game: str, seconds: float, scratch: Path) -> Iterator[Row]:
+    for name in ("ppo", "ppg"):
+        yield from _train_on_procgen(name, scratch)
+
+
+def alternatives(game: str, seconds: float, scratch: Path) -> Iterator[Row]:
+    """Each beside the agent that it builds on."""
+    for base, *names in (
+        ("ppo", "ppo_noisy", "ppo_drac", "ppo_ucb_drac", "ppo_mixreg", "ppo_recurrent"),
+        ("ppg", "ppg_recurrent"),
+        ("rainbow", "rainbow_noisy", "sac"),
+    ):
+        for plain in _train_on_procgen(base, scratch):
+            for name in names:
+                (row,) = _train_on_procgen(name, scratch)
+                yield row._replace(limit=plain.value, limited_by=base)
+
+
+def experience(game: str, seconds: float, scratch: Path) -> Iterator[Row]:
+    """What reads a finished run: 20,000 steps of random play, with the small network."""
+    _train_on_atari(scratch, ["rainbow", "small"], game, 10_000, "min_replay_history = 1e9")
+
+    def evaluation_rate(**options: Any) -> float:
+        lengths: list[int] = []
+        taken = duration(lambda: lengths.extend(evaluate(scratch, short, **options)["length"]))
+        return sum(lengths) / taken
+
+    short = ["JaxRainbowAgent.epsilon_eval = 0.1"]
+    yield Row(f"evaluate, 100 episodes, {game}", evaluation_rate(num_episodes=100), "steps/s")
+    filmed = evaluation_rate(num_episodes=1, video=scratch / "video.mp4")
+    yield Row("evaluate, 1 episode with video", filmed, "steps/s", 15, "real time")
+    taken = duration(lambda: export_dataset(scratch))
+    exported = storage.read_json(scratch / "rlds" / METADATA)["transitions"]
+    yield Row("export", exported / taken, "steps/s")
 
 
 def analysis(game: str, seconds: float, scratch: Path) -> Iterator[Row]:

@@ -94,7 +94,7 @@ def learner(game: str, seconds: float, scratch: Path) -> Iterator[Row]:
 
 def _updates_per_second(agent: ValueAgent, seconds: float) -> float:
     update, (ids, importance) = compile_updates(agent.learner), agent.replay.sample(8)
-    inputs = (agent.replay.ring.frames.mirror, (agent.replay.transitions(ids), importance))
+    inputs = (agent.replay.ring.frames.mirror, (agent.replay.transitions(ids), importance, None))
 
     def block() -> int:
         agent.weights, _ = jax.block_until_ready(update(agent.weights, *inputs))

@@ -72,3 +72,26 @@ class ConflictingCorridor(_Line):
 
     def _observe(self) -> np.ndarray:
         return (np.arange(self._half_length) == self._cell % self._half_length).astype(np.float32)
+
+
+@gin.configurable(module="tasks")
+class Recall(_Line):
+    """The first frame names an action, which pays 1 at the last of `length` steps.
+
+    The frames between are blank, so a policy without memory scores ½.
+    """
+
+    def __init__(self, length: Count = 4) -> None:
+        super().__init__(2)
+        self._length = length
+        self._cue = 0
+
+    def step(self, action: int) -> _Transition:
+        self._cell += 1
+        done = self._cell == self._length
+        return self._observe(), float(done and action == self._cue), done, False, {}
+
+    def _observe(self) -> np.ndarray:
+        if self._cell == 0:
+            self._cue = int(self.np_random.integers(2))
+        return (np.arange(2) == self._cue).astype(np.float32) * (self._cell == 0)

@@ -30,9 +30,11 @@ def relay(stages: Sequence[PolicyFactory], handover_scores: Sequence[float]) -> 
 
         def act(step: Step) -> np.ndarray:
             nonlocal in_charge
-            in_charge = np.where(step.episode_step == 0, 0, in_charge)
+            before, in_charge = in_charge, np.where(step.episode_step == 0, 0, in_charge)
             for number, score in enumerate(handover_scores):
                 in_charge += (in_charge == number) & (step.score >= score)
+            # A recurrent stage takes over as it was launched: remembering nothing.
+            step = step._replace(is_first=step.is_first | (in_charge != before))
             actions = np.zeros(len(in_charge), int)
             for number in np.unique(in_charge):
                 actions = np.where(in_charge == number, policies[number](step), actions)

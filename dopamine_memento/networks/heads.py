@@ -1,19 +1,25 @@
 """Whole networks: a torso under the outputs that an agent needs."""
 
+import math
 from typing import Literal, NamedTuple
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from dopamine_memento.networks.torsos import Initializer, to_input
+from dopamine_memento.interfaces import Tree
+from dopamine_memento.networks.layers import Initializer, Layer, linear, remember
+from dopamine_memento.networks.torsos import to_input
 
 ValueHead = Literal["shared", "detached", "separate"]
 
+# Accelerators round products by default, which would blur the small gaps between Q-values.
+_PRECISION = "highest"
 
-def _output_layer(units: int, kernel_init: Initializer, name: str) -> nn.Dense:
-    # Accelerators round products by default, which would blur the small gaps between Q-values.
-    return nn.Dense(units, kernel_init=kernel_init, precision="highest", name=name)
+
+def _features(torso: nn.Module, noise: jax.Array | None, *inputs: jax.Array) -> jax.Array:
+    """A user's own module need not know of noise."""
+    return torso(*inputs) if noise is None else torso(*inputs, noise=noise)
 
 
 class ValueNetwork(nn.Module):
@@ -23,17 +29,55 @@ class ValueNetwork(nn.Module):
     num_actions: int
     outputs_per_action: int
     kernel_init: Initializer
+    dueling: bool = False
+    noise_scale: float = 0.0
 
     @nn.compact
-    def __call__(self, stacks: jax.Array) -> jax.Array:
-        head = _output_layer(self.num_actions * self.outputs_per_action, self.kernel_init, "head")
-        return head(self.torso(to_input(stacks))).reshape(len(stacks), self.num_actions, -1)
+    def __call__(self, stacks: jax.Array, noise: jax.Array | None = None) -> jax.Array:
+        features = _features(self.torso, noise, to_input(stacks))
+
+        def head(name: str, count: int) -> jax.Array:
+            units = count * self.outputs_per_action
+            layer = linear(units, self.kernel_init, self.noise_scale, noise, name, _PRECISION)
+            return layer(features).reshape(len(stacks), count, -1)
+
+        outputs = head("head", self.num_actions)
+        if self.dueling:  # Equation 9 of Wang et al. (2016).
+            return head("state_value", 1) + outputs - outputs.mean(axis=1, keepdims=True)
+        return outputs
+
+
+class SoftActorCritic(nn.Module):
+    """Three networks, as [batch, actions, 3]: two critics' values, and the policy's logits."""
+
+    first_critic: ValueNetwork
+    second_critic: ValueNetwork
+    actor: ValueNetwork
+    initial_temperature: float
+
+    @nn.compact
+    def __call__(self, stacks: jax.Array, noise: jax.Array | None = None) -> jax.Array:
+        self.param("log_temperature", lambda _: jnp.float32(math.log(self.initial_temperature)))
+        networks = (self.first_critic, self.second_critic, self.actor)
+        return jnp.concatenate([network(stacks) for network in networks], axis=-1)
+
+
+class Carried(NamedTuple):
+    """What some policies take besides their inputs; None for those that do not."""
+
+    noise: Tree = None  # [steps], seeds
+    memory: Tree = None  # [sequences, 2 × units], before each sequence's first step
+    is_first: Tree = None  # [steps]
+
+
+NOTHING_CARRIED = Carried()
 
 
 class Prediction(NamedTuple):
     log_probabilities: jax.Array  # [batch, actions]
     value: jax.Array  # [batch]
     auxiliary_values: jax.Array  # [batch, heads]: what PPG's auxiliary phase fits, never detached.
+    memory: Tree = None  # [batch, 2 × units], after each step
 
 
 class ActorCritic(nn.Module):
@@ -46,18 +90,27 @@ class ActorCritic(nn.Module):
     detach_value: bool
     kernel_init: Initializer
     policy_init: Initializer
+    noise_scale: float = 0.0
 
     @nn.compact
-    def __call__(self, stacks: jax.Array, previous_action: jax.Array) -> Prediction:
+    def __call__(
+        self, stacks: jax.Array, previous_action: jax.Array, carried: Carried = NOTHING_CARRIED
+    ) -> Prediction:
+        def head(name: str, units: int, init: Initializer) -> Layer:
+            return linear(units, init, self.noise_scale, carried.noise, name, _PRECISION)
+
         inputs = [to_input(stacks)]
         if self.sees_previous_action:
             inputs.append(jax.nn.one_hot(previous_action, self.num_actions))
-        features = self.torso(*inputs)
-        logits = _output_layer(self.num_actions, self.policy_init, "policy")(features)
-        head = _output_layer(1, self.kernel_init, "value")
-        values = [head(features)]
+        features, memory = _features(self.torso, carried.noise, *inputs), None
+        if carried.memory is not None:
+            memory = remember(features, carried.memory, carried.is_first)
+            _, features = jnp.split(memory, 2, axis=-1)
+        logits = head("policy", self.num_actions, self.policy_init)(features)
+        value_head = head("value", 1, self.kernel_init)
+        values = [value_head(features)]
         if self.value_torso is not None:
-            own_head = _output_layer(1, self.kernel_init, "separate_value")
-            values.append(own_head(self.value_torso(*inputs)))
-        value = head(jax.lax.stop_gradient(features)) if self.detach_value else values[-1]
-        return Prediction(jax.nn.log_softmax(logits), value[:, 0], jnp.hstack(values))
+            own_features = _features(self.value_torso, carried.noise, *inputs)
+            values.append(head("separate_value", 1, self.kernel_init)(own_features))
+        value = value_head(jax.lax.stop_gradient(features)) if self.detach_value else values[-1]
+        return Prediction(jax.nn.log_softmax(logits), value[:, 0], jnp.hstack(values), memory)

@@ -15,8 +15,8 @@ from dopamine_memento import devices
 from dopamine_memento.interfaces import Count, Positive
 from dopamine_memento.messages import UserError
 from dopamine_memento.networks.convolutions import convolve_patches, in_pieces, max_pool
+from dopamine_memento.networks.layers import Initializer, linear
 
-Initializer = jax.nn.initializers.Initializer
 TorsoFactory = Callable[..., nn.Module]
 
 XAVIER_UNIFORM = nn.initializers.xavier_uniform()
@@ -40,7 +40,7 @@ def to_input(stacks: jax.Array) -> jax.Array:
 
 
 class Torso(nn.Module):
-    """A subclass's `encode`, then a dense layer. `create_torso` sets the first three fields.
+    """A subclass's `encode`, then a dense layer. `create_torso` sets the first four fields.
 
     Dropout applies only in a call that is given a `dropout` random stream.
     """
@@ -48,16 +48,20 @@ class Torso(nn.Module):
     width: float = 1.0
     kernel_init: Initializer = XAVIER_UNIFORM
     dropout: float = 0.0
+    noise_scale: float = 0.0  # Of the dense layer.
     dense_units: Count = 256
 
     def encode(self, x: jax.Array) -> jax.Array:
         raise NotImplementedError
 
     @nn.compact
-    def __call__(self, x: jax.Array, *joined: jax.Array) -> jax.Array:
+    def __call__(
+        self, x: jax.Array, *joined: jax.Array, noise: jax.Array | None = None
+    ) -> jax.Array:
         """Vectors in `joined`, such as the previous action, join before and after the layer."""
         x = jnp.concatenate([self.encode(x).reshape(len(x), -1), *joined], axis=-1)
-        x = self.drop(self.dense(x, self.final_units()))
+        layer = linear(self.final_units(), self.kernel_init, self.noise_scale, noise)
+        x = self.drop(nn.relu(layer(x)))
         return jnp.concatenate([x, *joined], axis=-1)
 
     def final_units(self) -> int:
@@ -102,21 +106,24 @@ def create_torso(
     kernel_init: Initializer,
     dropout: float = 0.0,
     joins_inputs: bool = False,
+    noise_scale: float = 0.0,
     width: Positive = 1,
 ) -> nn.Module:
     """`width` multiplies the filters of each convolution, or the units of an MLP."""
     torso = network()
     if isinstance(torso, Torso):
-        return torso.clone(width=width, kernel_init=kernel_init, dropout=dropout)
-    if width != 1 or dropout or joins_inputs:
+        return torso.clone(
+            width=width, kernel_init=kernel_init, dropout=dropout, noise_scale=noise_scale
+        )
+    if width != 1 or dropout or joins_inputs or noise_scale:
         raise UserError(
-            "create_torso.width, AuxiliaryPhase.dropout and PPOAgent.previous_action need a "
-            f"network that is a subclass of Torso, which {type(torso).__name__} is not."
+            "create_torso.width, AuxiliaryPhase.dropout, PPOAgent.previous_action and noise_scale "
+            f"need a network that is a subclass of Torso, which {type(torso).__name__} is not."
         )
     return torso
 
 
-_SET_BY_THE_AGENT = ["width", "kernel_init", "dropout"]
+_SET_BY_THE_AGENT = ["width", "kernel_init", "dropout", "noise_scale"]
 
 
 @gin.configurable(denylist=_SET_BY_THE_AGENT)

@@ -1,0 +1,41 @@
+"""Chooses among augmentations by their upper confidence bounds (Raileanu et al. 2021)."""
+
+import math
+import statistics
+
+from dopamine_memento.interfaces import State
+
+
+class Bandit:
+    """Tries each arm once, then the one with the highest Q + c √(log t / N)."""
+
+    def __init__(self, num_arms: int, exploration: float, window: int) -> None:
+        self.arm: int | None = None  # The last one chosen.
+        self._exploration = exploration
+        self._window = window
+        self._pulls = [0] * num_arms
+        self._returns: list[list[float]] = [[] for _ in range(num_arms)]
+
+    def choose(self, mean_return: float) -> int:
+        """`mean_return` is of the rollout since the last choice, which gets the credit."""
+        if self.arm is not None:
+            self._pulls[self.arm] += 1
+            self._returns[self.arm] = [*self._returns[self.arm], mean_return][-self._window :]
+        self.arm = max(range(len(self._pulls)), key=self.upper_bound)
+        return self.arm
+
+    def upper_bound(self, arm: int) -> float:
+        if not self._pulls[arm]:
+            return math.inf
+        bonus = math.sqrt(math.log(sum(self._pulls)) / self._pulls[arm])
+        return statistics.fmean(self._returns[arm]) + self._exploration * bonus
+
+    def shares(self) -> dict[str, float]:
+        """For the logs, which average it over an iteration."""
+        return {f"arm_{arm}_share": float(arm == self.arm) for arm in range(len(self._pulls))}
+
+    def get_state(self) -> State:
+        return {"arm": self.arm, "pulls": list(self._pulls), "returns": list(self._returns)}
+
+    def set_state(self, state: State) -> None:
+        self.arm, self._pulls, self._returns = state["arm"], state["pulls"], state["returns"]

@@ -1,0 +1,115 @@
+"""Ways of regularising PPO's policy phase. Their methods on arrays are pure."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Annotated
+
+import gin
+import jax
+import jax.numpy as jnp
+from annotated_types import MinLen
+
+from dopamine_memento import augmentations
+from dopamine_memento.agents.bandit import Bandit
+from dopamine_memento.agents.minibatches import Minibatch
+from dopamine_memento.interfaces import Count, EnvSpec, NonNegative, Positive, Tree
+from dopamine_memento.losses import policy
+from dopamine_memento.messages import UserError
+from dopamine_memento.networks.heads import Prediction
+from dopamine_memento.replay.frames import Stacks
+
+
+class Regulariser:
+    """Changes nothing. The minibatches that it gets hold their frames themselves."""
+
+    def check(self, spec: EnvSpec, is_recurrent: bool) -> None:
+        """Raises `UserError` if it does not suit the run."""
+
+    def create_bandit(self) -> Bandit | None:
+        """If there is one, it chooses the `arm` of each policy phase."""
+        return None
+
+    def rewrite(self, key: jax.Array, batch: Minibatch) -> Minibatch:
+        return batch
+
+    def penalty(
+        self,
+        key: jax.Array,
+        arm: jax.Array,
+        predict: Callable[[Minibatch], Prediction],
+        batch: Minibatch,
+        clean: Prediction,
+    ) -> tuple[Tree, dict[str, jax.Array]]:
+        """What to add to the loss, and statistics."""
+        return 0.0, {}
+
+
+@gin.configurable
+@dataclasses.dataclass(frozen=True)
+class DrAC(Regulariser):
+    """Raileanu et al. (2021). With several augmentations, a bandit chooses: that is UCB-DrAC."""
+
+    choices: Annotated[Sequence[augmentations.Augmentation], MinLen(1)] = (augmentations.crop,)
+    weight: NonNegative = 0.1
+    exploration: NonNegative = 0.1
+    window_rollouts: Count = 10
+
+    def check(self, spec: EnvSpec, is_recurrent: bool) -> None:
+        for augment in self.choices:
+            augmentations.check("DrAC.choices", augment, spec)
+
+    def create_bandit(self) -> Bandit | None:
+        arms = len(self.choices)
+        return Bandit(arms, self.exploration, self.window_rollouts) if arms > 1 else None
+
+    def penalty(
+        self,
+        key: jax.Array,
+        arm: jax.Array,
+        predict: Callable[[Minibatch], Prediction],
+        batch: Minibatch,
+        clean: Prediction,
+    ) -> tuple[Tree, dict[str, jax.Array]]:
+        """Pulls the predictions on augmented frames towards those on clean ones."""
+        frames = augmentations.by_sequence(
+            lambda key, images: jax.lax.switch(arm, self.choices, key, images),
+            key,
+            jnp.asarray(batch.observation.frames),
+            batch.num_sequences,
+        )
+        new = predict(batch._replace(observation=Stacks(None, frames)))
+        clean = jax.lax.stop_gradient(clean)
+        kl = batch.mean(policy.kl_divergence(clean.log_probabilities, new.log_probabilities))
+        error = batch.mean((new.value - clean.value) ** 2 / 2)
+        return self.weight * (kl + error), {"augmented_kl": kl, "augmented_value_loss": error}
+
+
+def mix(batch: Minibatch, partners: jax.Array, shares: jax.Array) -> Minibatch:
+    """Each step keeps its share of itself, at least half, and so its own action."""
+
+    def blend(column: Tree) -> Tree:
+        column, own = jnp.asarray(column), jnp.expand_dims(shares, range(1, jnp.ndim(column)))
+        blended = own * column + (1 - own) * column[partners]
+        return jnp.round(blended).astype(jnp.uint8) if column.dtype == jnp.uint8 else blended
+
+    supervision = ("value_target", "old_value", "advantage", "old_log_probability")
+    blended = {name: blend(getattr(batch, name)) for name in supervision}
+    return batch._replace(observation=Stacks(None, blend(batch.observation.frames)), **blended)
+
+
+@gin.configurable
+@dataclasses.dataclass(frozen=True)
+class Mixreg(Regulariser):
+    """Wang et al. (2020): convex combinations of steps, with shares from Beta(α, α)."""
+
+    alpha: Positive = 0.2
+
+    def check(self, spec: EnvSpec, is_recurrent: bool) -> None:
+        if is_recurrent:
+            raise UserError("Mixreg mixes single steps, which PPOAgent.lstm_units rules out.")
+
+    def rewrite(self, key: jax.Array, batch: Minibatch) -> Minibatch:
+        partner_key, share_key = jax.random.split(key)
+        shares = jax.random.beta(share_key, self.alpha, self.alpha, batch.action.shape)
+        partners = jax.random.permutation(partner_key, len(shares))
+        return mix(batch, partners, jnp.maximum(shares, 1 - shares))
