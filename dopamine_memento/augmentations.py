@@ -3,6 +3,7 @@
 A batch is [batch, stack, height, width], or that and channels. All frames of a stack change alike.
 """
 
+import functools
 from collections.abc import Callable
 
 import gin
@@ -18,12 +19,17 @@ Augmentation = Callable[[jax.Array, jax.Array], jax.Array]
 _LUMA = (0.299, 0.587, 0.114)  # ITU-R BT.601
 
 
+def untraced(augment: Augmentation) -> Augmentation:
+    """JAX would reuse its trace of the function itself, with an earlier run's bindings in it."""
+    return functools.partial(augment)
+
+
 def check(binding: str, augment: Augmentation, spec: EnvSpec) -> None:
     """Refuses at the start of a run what would fail at its first use."""
     if len(spec.frame_shape) < 2:
         raise UserError(f"{binding} needs images, but the observations are vectors.")
     images = jax.ShapeDtypeStruct((2, 1, *spec.frame_shape), spec.frame_dtype)
-    result = jax.eval_shape(augment, jax.random.key(0), images)
+    result = jax.eval_shape(untraced(augment), jax.random.key(0), images)
     if (result.shape, result.dtype) != (images.shape, images.dtype):
         raise UserError(f"{binding} must keep the shape and the dtype of its images.")
 

@@ -20,6 +20,7 @@ from dopamine_memento.networks import layers
 from dopamine_memento.networks.heads import Carried, Prediction
 from dopamine_memento.replay.frames import Stacks
 from dopamine_memento.replay.ring import Transitions
+from dopamine_memento.training.config import Config
 from dopamine_memento.training.stored_run import StoredRun
 from tests.helpers import make_step, policy_bindings, results, started, task_bindings
 from tests.test_policy_agents import CELLS, flat
@@ -118,9 +119,7 @@ def test_only_noisy_nets_explore_with_epsilon_zero(scale, tmp_path):
         assert set(dm.evaluate(tmp_path, num_episodes=5)["length"]) == {4}
 
 
-@pytest.mark.parametrize(
-    "settings", [{"noise_scale": 0.5}, {"noise_scale": 0.5, "lstm_units": 8}]
-)
+@pytest.mark.parametrize("settings", [{"noise_scale": 0.5}, {"noise_scale": 0.5, "lstm_units": 8}])
 def test_noise_and_memory_are_the_same_in_acting_and_updating(settings):
     """With one minibatch a phase, every ratio must be 1; with no learning, every KL must be 0."""
     overrides = {"minibatch_size": 128, "num_epochs": 1, "ratio_clip": 1e-4} | settings
@@ -251,6 +250,21 @@ def test_dracs_penalty_by_hand_leaves_the_clean_prediction_alone():
 
     kl = 0.25 * np.log(0.5) + 0.75 * np.log(1.5)
     assert jax.value_and_grad(penalty)(1.0) == pytest.approx((0.1 * (kl + 2**2 / 2), 0))
+
+
+def test_an_augmentations_bindings_do_not_outlast_their_run():
+    def penalty(padding):
+        drac = ["PPOAgent.regulariser = @DrAC", "DrAC.choices = [@crop, @crop]"]
+        config = Config().extend([], [*policy_bindings("Spot", crop__padding=padding), *drac])
+        batch = Minibatch(Stacks(None, np.array([[spot(0)]] * 4)), np.zeros(4), mask=np.ones(4))
+
+        def predict(batch):
+            return Prediction(np.zeros((4, 1)), batch.observation.frames.mean((1, 2, 3, 4)), None)
+
+        with config.active():
+            return regularisers.DrAC().penalty(jax.random.key(0), 0, predict, batch, predict(batch))
+
+    assert penalty(0)[0] == 0 < penalty(3)[0]
 
 
 def test_drac_makes_the_policy_invariant_to_its_augmentation():
@@ -417,11 +431,10 @@ def test_parts_that_do_not_fit_are_refused(bindings, message, tmp_path):
     ],
 )
 def test_each_learns_a_level_of_coinrun_across_a_resume(name, tmp_path):
-    check = "coinrun_check" if name.startswith("pp") else "coinrun_check_replay"
-    files = [f"procgen/{file}.gin" for file in (name, "small", check)]
+    files = [f"procgen/{file}.gin" for file in (name, "small", "coinrun_check_cheap")]
     # A busy machine must not fail it, so its budget is in steps.
-    bindings = ["Runner.time_budget_seconds = None", "Runner.training_steps = 2500"]
+    bindings = ["Runner.time_budget_seconds = None"]
     with pytest.raises(UserError, match="check has failed"):
         dm.train(tmp_path, files, [*bindings, "Runner.step_budget = 1000"])
-    table = dm.train(tmp_path, files, [*bindings, "Runner.num_iterations = 16"])
+    table = dm.train(tmp_path, files, [*bindings, "Runner.num_iterations = 12"])
     assert table["ended_by"].iloc[-1] == "learning_check"

@@ -152,3 +152,10 @@ def test_later_ones_win_between_macros_and_direct_bindings(tmp_path):
     files = [tmp_path / "base.gin", "variants/horizon_10.gin"]
     assert Config().extend(files).get("JaxRainbowAgent.update_horizon") == 10
     assert Config().extend(files, [direct]).get("JaxRainbowAgent.update_horizon") == 5
+
+
+def test_a_presets_sizes_go_with_its_network_but_the_users_own_do_not():
+    other = ["network = @SmallTorso"]
+    assert not operative(["procgen/ppg.gin", "procgen/small.gin"], other).binds("ImpalaTorso")
+    with pytest.raises(UserError, match=r"ImpalaTorso.filters would have no effect"):
+        operative(["procgen/ppg.gin"], [*other, "ImpalaTorso.filters = (4,)"])

@@ -71,8 +71,9 @@ class DrAC(Regulariser):
         clean: Prediction,
     ) -> tuple[Tree, dict[str, jax.Array]]:
         """Pulls the predictions on augmented frames towards those on clean ones."""
+        choices = list(map(augmentations.untraced, self.choices))
         frames = augmentations.by_sequence(
-            lambda key, images: jax.lax.switch(arm, self.choices, key, images),
+            lambda key, images: jax.lax.switch(arm, choices, key, images),
             key,
             jnp.asarray(batch.observation.frames),
             batch.num_sequences,

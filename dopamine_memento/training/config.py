@@ -140,7 +140,10 @@ def _resolve(
     origins: list[tuple[str, Path | None]] = []
     readers: dict[str, dict[Key, Any]] = collections.defaultdict(dict)
     mentioned: set[str] = set()
+    presets: dict[Key, bool] = {}
+    referred: set[str] = set()
     for statement in statements:
+        referred |= _referred_to(getattr(statement, "value", None))
         match statement:
             case Import(module):
                 imports.append(module)
@@ -151,7 +154,7 @@ def _resolve(
                 origins.append((name, preset))
                 mentioned |= _macros_in(value)
             case Binding(key, value):
-                bindings[key] = value
+                bindings[key], presets[key] = value, statement.is_preset
                 mentioned |= _macros_in(value)
                 for name in _macros_in(value):
                     readers[name][key] = value
@@ -161,7 +164,15 @@ def _resolve(
         if name not in mentioned and preset not in presets_in_use and not allow_unused_macros:
             nearest = suggest(name, mentioned)
             raise UserError(f"The macro {name} would have no effect: nothing uses it.{nearest}")
-    return imports, {key: _substitute(value, macros) for key, value in bindings.items()}
+    bindings = {key: _substitute(value, macros) for key, value in bindings.items()}
+    # A preset's sizes for its network go when another network takes that one's place.
+    replaced = referred - _referred_to(list(bindings.values()))
+    gone = {selector for selector in replaced if gin_files.module_of(selector).endswith(".torsos")}
+    return imports, {k: v for k, v in bindings.items() if not (presets[k] and k.selector in gone)}
+
+
+def _referred_to(value: Any) -> set[str]:
+    return {reference.configurable.selector for reference in gin_config.iterate_references(value)}
 
 
 def _macros_in(value: Any) -> set[str]:

@@ -45,6 +45,10 @@ class Binding(NamedTuple):
     value: Any
     beside: Path = Path()  # The folder of the file that holds it.
 
+    @property
+    def is_preset(self) -> bool:
+        return self.beside.is_relative_to(SHIPPED.resolve())
+
 
 Statement = Import | Macro | Binding
 
