@@ -5,16 +5,19 @@ A batch is [batch, stack, height, width], or that and channels. All frames of a 
 
 import functools
 from collections.abc import Callable
+from typing import Annotated
 
 import gin
 import jax
 import jax.numpy as jnp
 import numpy as np
+from annotated_types import Ge, Le
 
-from dopamine_memento.interfaces import Count, CountOrZero, EnvSpec, Fraction
+from dopamine_memento.interfaces import Count, EnvSpec, Fraction
 from dopamine_memento.messages import UserError
 
 Augmentation = Callable[[jax.Array, jax.Array], jax.Array]
+_Pixels = Annotated[int, Ge(0), Le(256)]
 
 _LUMA = (0.299, 0.587, 0.114)  # ITU-R BT.601
 
@@ -61,7 +64,7 @@ def shift(stack: jax.Array, offset: jax.Array, limit: int, fill: str = "constant
 
 
 @gin.configurable(module="augmentations", allowlist=["max_pixels"])
-def translate(key: jax.Array, images: jax.Array, max_pixels: CountOrZero = 5) -> jax.Array:
+def translate(key: jax.Array, images: jax.Array, max_pixels: _Pixels = 5) -> jax.Array:
     """Shifts each stack by 0 to `max_pixels` along each axis, with a random sign."""
     size_key, sign_key = jax.random.split(key)
     sizes = jax.random.randint(size_key, (len(images), 2), 0, max_pixels + 1)
@@ -70,7 +73,7 @@ def translate(key: jax.Array, images: jax.Array, max_pixels: CountOrZero = 5) ->
 
 
 @gin.configurable(module="augmentations", allowlist=["padding"])
-def crop(key: jax.Array, images: jax.Array, padding: CountOrZero = 12) -> jax.Array:
+def crop(key: jax.Array, images: jax.Array, padding: _Pixels = 12) -> jax.Array:
     """Repeats the edges for `padding` pixels, and cuts out a random window of the first size."""
     offsets = jax.random.randint(key, (len(images), 2), -padding, padding + 1)
     return jax.vmap(lambda stack, offset: shift(stack, offset, padding, "edge"))(images, offsets)

@@ -1,5 +1,6 @@
 """The few places where the CPU and accelerators want different treatment."""
 
+import math
 import platform
 from collections.abc import Callable
 from pathlib import Path
@@ -15,6 +16,7 @@ from dopamine_memento.interfaces import Tree
 # The rest of the device's free memory is left for activations and the compiler's scratch space.
 _STORAGE_SHARE = 0.7
 _CACHE_BYTES = 2**30
+_NVIDIA_DRIVER = Path("/dev/nvidiactl")
 
 Update = Callable[[Tree, Tree, Tree], tuple[Tree, Tree]]
 Prepare = Callable[[Tree, Tree, Tree], Tree]
@@ -44,7 +46,7 @@ def enable_compilation_cache() -> None:
 
 def describe_device() -> str:
     kind = jax.local_devices()[0].device_kind
-    if not on_accelerator() and Path("/dev/nvidiactl").exists():
+    if not on_accelerator() and _NVIDIA_DRIVER.exists():
         return f"{kind} (JAX is not using this machine's NVIDIA GPU: pip install 'jax[cuda12]')"
     return kind
 
@@ -53,6 +55,17 @@ def describe_device() -> str:
 def copy(tree: Tree) -> Tree:
     """Updates consume the buffers that they are given, so nothing else may share them."""
     return jax.tree.map(jnp.copy, tree)
+
+
+def initialise(
+    init: Callable[[jax.Array, int], Tree], rng: np.random.Generator, stack_size: int
+) -> Tree:
+    """A learner's first weights, unless they would not fit."""
+    key, compiled = jax.random.key(rng.integers(2**31)), jax.jit(init, static_argnums=1)
+    shapes = jax.tree.leaves(compiled.eval_shape(key, stack_size))
+    num_bytes = sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in shapes)
+    machine.check_memory("The network", num_bytes, "create_torso.width, or its units or filters")
+    return compiled(key, stack_size)
 
 
 def draw_seeds(rng: np.random.Generator, *shape: int) -> np.ndarray:

@@ -56,7 +56,7 @@ def run_experiment(
     _check_directory(layout, plan, begun)
     with locked(layout.path):
         # Earlier scores stay out of reports until their stage is known to be unchanged.
-        old = storage.read_json(layout.record) if begun else {}
+        old = layout.read_record() if begun else {}
         earlier = [*old.get("scores", []), *old.get("earlier_scores", [])]
         record: State = {
             "num_stages": len(plan.stages) - 1,
@@ -109,8 +109,8 @@ def _check_directory(layout: ExperimentLayout, plan: Plan, begun: bool) -> None:
         own = [layout.config, layout.curves, layout.path / PAGE, RunDirectory(layout.path).manifest]
         own.append(SweepLayout(layout.path).record)
         check_unclaimed(layout.path, [*runs, *own])
-    elif "scores" not in storage.read_json(layout.record):
-        raise UserError(f"{layout.record} was not written by dopamine_memento.")
+    else:
+        layout.read_record()
     for number, config in enumerate(plan.stages):
         if (directory := layout.stage(number)).config.exists():
             run = StoredRun(directory.path)
@@ -128,7 +128,7 @@ def _train(directory: RunDirectory, config: Config) -> None:
     """Skips a finished run, whose replay would take long to load."""
     if directory.config.exists() and (run := StoredRun(directory.path)).checkpoints.paths():
         with run.restored() as (setup, checkpoint):
-            finished = Progress(**checkpoint.state("progress")).is_finished(setup.settings)
+            finished = Progress.at(checkpoint).is_finished(setup.settings)
         if finished and not config.differences(run.config(), ignoring=["Runner.num_workers"]):
             return
     train_with(directory, config)

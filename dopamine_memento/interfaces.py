@@ -13,6 +13,9 @@ CountOrZero = Annotated[int, Ge(0)]
 Positive = Annotated[float, Gt(0)]
 NonNegative = Annotated[float, Ge(0)]
 Fraction = Annotated[float, Ge(0), Le(1)]
+BatchSize = Annotated[int, Ge(1), Le(65_536)]
+# For what is allocated or unrolled by its count.
+SmallCount = Annotated[int, Ge(1), Le(10_000)]
 StackSize = Annotated[int, Ge(1), Le(64)]
 
 # Nested dicts and lists of arrays, bytes and JSON scalars: what `storage.save_tree` can write.
@@ -197,6 +200,7 @@ class Agent(Actor, Stateful, Protocol):
     """A learner on many lanes. `get_state` holds all but `weights` and `experience`."""
 
     stack_size: int
+    first_update: tuple[int, str]  # After how many steps, and the bindings that decide it.
 
     @property
     def weights(self) -> Tree: ...

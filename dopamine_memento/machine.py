@@ -4,13 +4,18 @@ import ctypes
 import os
 import platform
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
 
+from dopamine_memento.messages import UserError
+
 # XLA sizes its thread pool by this, and a sweep sets it to share a machine among runs.
 CORES_VARIABLE = "PJRT_NPROC"
-_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
+_OWN_GROUPS = Path("/proc/self/cgroup")
+_GROUPS = Path("/sys/fs/cgroup")
+_LIMIT_FILES = {"": "memory.max", "memory": "memory.limit_in_bytes"}  # Versions 2 and 1.
 
 
 def usable_cores() -> int:
@@ -20,9 +25,26 @@ def usable_cores() -> int:
 
 
 def usable_memory_bytes() -> int:
-    total = psutil.virtual_memory().total
-    limit = _CONTAINER_LIMIT.read_text().strip() if _CONTAINER_LIMIT.exists() else "max"
-    return total if limit == "max" else min(total, int(limit))
+    limits = [path.read_text().strip() for path in _memory_limit_files() if path.is_file()]
+    return min([psutil.virtual_memory().total, *(int(text) for text in limits if text != "max")])
+
+
+def check_memory(what: str, num_bytes: int, sized_by: str) -> None:
+    if num_bytes > (total := usable_memory_bytes()):
+        raise UserError(
+            f"{what} would take {num_bytes / 1e9:,.1f} GB, but this machine has "
+            f"{total / 1e9:.1f} GB. Lower {sized_by}."
+        )
+
+
+def _memory_limit_files() -> Iterator[Path]:
+    """Those of this process's control groups and their parents: a container's, or Slurm's."""
+    for line in _OWN_GROUPS.read_text().splitlines() if _OWN_GROUPS.exists() else ():
+        _, controller, name = line.split(":", 2)
+        if controller in _LIMIT_FILES:
+            group = Path(name.lstrip("/"))
+            for folder in (group, *group.parents):
+                yield _GROUPS / controller / folder / _LIMIT_FILES[controller]
 
 
 def release_free_memory() -> None:

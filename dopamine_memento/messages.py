@@ -22,6 +22,11 @@ def exit_plainly() -> Iterator[None]:
     except (UserError, OSError) as error:
         # Gin appends lines about its own call stack.
         sys.exit(f"Error: {str(error).splitlines()[0]}")
+    except (MemoryError, RuntimeError) as error:
+        if isinstance(error, RuntimeError) and "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        cause = str(error).partition("\n")[0]
+        sys.exit(f"Error: Out of memory. Lower the batch size, lanes or network. ({cause})")
     except KeyboardInterrupt:
         sys.exit(INTERRUPTED)
 

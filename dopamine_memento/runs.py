@@ -9,14 +9,13 @@ import pandas as pd
 
 from dopamine_memento import devices, storage
 from dopamine_memento.interfaces import State
-from dopamine_memento.interference import settings as _  # noqa: F401 (registers its gin names)
-from dopamine_memento.memento import plateaus, stages  # noqa: F401 (registers its gin names)
+from dopamine_memento.memento import plateaus
 from dopamine_memento.memento.inheritance import Inheritance, Memento, inherit
 from dopamine_memento.messages import say
 from dopamine_memento.training.config import Config
 from dopamine_memento.training.run_directory import RunDirectory, locked, read_rows
 from dopamine_memento.training.runner import Runner
-from dopamine_memento.training.setup import RunSettings, Setup
+from dopamine_memento.training.setup import Setup
 from dopamine_memento.training.stored_run import StoredRun
 from dopamine_memento.training.weights import load_weights
 
@@ -61,12 +60,15 @@ def train_with(directory: RunDirectory, config: Config) -> None:
 
         with locked(directory.path):
             manifest = _write_description(directory, setup, operative, stored, inheritance)
-            _announce(directory, manifest, setup.settings)
+            _announce(directory, manifest, setup)
             if memento and memento.weights == "parent":
                 setup.weights = load_weights(directory.inherited / "weights", setup.weights)
             trackers = {plateaus.CHECKPOINT_PART: plateaus.PlateauTracker(directory.best_plateau)}
             Runner(setup, directory, trackers, start_states).run()
-            storage.write_json(directory.manifest, manifest | {"finished": True})
+            storage.write_json(
+                directory.manifest,
+                manifest | {"finished": True, "log_checksums": directory.log_checksums()},
+            )
 
 
 def _open_if_begun(directory: RunDirectory) -> StoredRun | None:
@@ -96,6 +98,7 @@ def _write_description(
         "seed": setup.settings.seed,
         "num_iterations": setup.settings.num_iterations,
         "finished": False,
+        "altered_logs": directory.altered_logs() if stored else [],
         "memento": inheritance.summary if inheritance else origin.get("memento"),
         "device": devices.describe_device(),
         "emulator": spec.emulator,
@@ -111,13 +114,20 @@ def _write_description(
     return manifest
 
 
-def _announce(directory: RunDirectory, manifest: State, settings: RunSettings) -> None:
+def _announce(directory: RunDirectory, manifest: State, setup: Setup) -> None:
+    settings = setup.settings
     say(f"{directory.path}: {manifest['agent']} on {manifest['game']}, on {manifest['device']}.")
     if (
         settings.step_budget
         and settings.step_budget + settings.training_steps <= settings.planned_steps
     ):
         say(f"Runner.step_budget will end this run early, at {settings.step_budget:,} steps.")
+    steps, bindings = setup.agent.first_update
+    if steps > settings.total_steps:
+        say(
+            f"This run's {settings.total_steps:,} steps will teach the agent nothing: its first "
+            f"update needs {steps:,}. Lower {bindings}, or raise Runner.num_iterations."
+        )
     if memento := manifest["memento"]:
         count, score = memento["num_start_states"], memento["start_score"]
         starts = f"{count} start states, median score" if count > 1 else "a start state of score"

@@ -7,11 +7,11 @@ from pathlib import Path
 import pandas as pd
 
 from dopamine_memento.envs import snapshots
-from dopamine_memento.memento.inheritance import Memento
 from dopamine_memento.messages import UserError
 from dopamine_memento.training import gin_files, logs
 from dopamine_memento.training.config import Config
 from dopamine_memento.training.evaluation import play_episodes
+from dopamine_memento.training.progress import Progress
 from dopamine_memento.training.setup import Stream
 from dopamine_memento.training.stored_run import StoredRun
 from dopamine_memento.training.video import VideoRecorder
@@ -76,11 +76,9 @@ def evaluate(
     config = stored.extend(bindings=gin_bindings).extend(bindings=_level_bindings(run, level))
     _check_changes(config, stored)
     with run.restored(config) as (setup, checkpoint), contextlib.ExitStack() as resources:
-        if run.stage:
-            Memento()  # Its stored bindings have done their work.
         config.check_all_used()
         if iteration is None:
-            iteration = max(0, checkpoint.state("progress")["iterations"] - 1)
+            iteration = max(0, Progress.at(checkpoint).iterations - 1)
         elif iteration in (kept := run.directory.kept_policies()):
             setup.weights = load_weights(run.directory.policy_path(iteration), setup.weights)
         else:

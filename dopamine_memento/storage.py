@@ -1,5 +1,6 @@
 """Files that survive a crash and hold no pickles."""
 
+import codecs
 import contextlib
 import json
 import os
@@ -69,6 +70,11 @@ def write_text(path: Path, text: str) -> None:
 def write_json(path: Path, content: State) -> None:
     versioned = {"format_version": FORMAT_VERSION, **content}
     write_text(path, json.dumps(versioned, indent=1, allow_nan=False) + "\n")
+
+
+def without_mark(text: bytes) -> bytes:
+    """Windows editors begin UTF-8 with a byte-order mark."""
+    return text.removeprefix(codecs.BOM_UTF8)
 
 
 def read_json(path: Path) -> State:

@@ -57,9 +57,9 @@ class PolicyAgent:
         self._settings = settings
         self._auxiliary = auxiliary
         self._rng = np.random.default_rng(context.seed)
-        key = jax.random.key(self._rng.integers(2**31))
-        self._learned: PolicyWeights = jax.jit(learner.init, static_argnums=1)(key, self.stack_size)
+        self._learned: PolicyWeights = devices.initialise(learner.init, self._rng, self.stack_size)
         lanes, steps = context.num_lanes, settings.rollout_steps
+        self.first_update = (lanes * steps, "PPOAgent.rollout_steps or Runner.num_envs")
         self._scaler = SCALERS[settings.reward_scaling](lanes, settings.gamma)
         self._novelty = FrameNovelty(lanes)
         self._averages = Averages()

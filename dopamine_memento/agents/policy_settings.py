@@ -2,10 +2,11 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Literal
+from typing import Annotated, Literal
 
 import gin
 import optax
+from annotated_types import Ge, Lt
 
 from dopamine_memento import augmentations
 from dopamine_memento.agents.optimizers import create_optimizer
@@ -18,6 +19,7 @@ from dopamine_memento.interfaces import (
     Fraction,
     NonNegative,
     Positive,
+    SmallCount,
     StackSize,
 )
 from dopamine_memento.messages import UserError
@@ -30,10 +32,10 @@ from dopamine_memento.networks.heads import ActorCritic, ValueHead
 class AuxiliaryPhase:
     """What makes PPO into PPG."""
 
-    period_rollouts: Count = 32
+    period_rollouts: SmallCount = 32
     num_epochs: CountOrZero = 2
     augmentation: augmentations.Augmentation | None = None
-    dropout: Fraction = 0.0
+    dropout: Annotated[float, Ge(0), Lt(1)] = 0.0
 
 
 @gin.configurable
@@ -44,7 +46,7 @@ class PPOAgent:
     previous_action: bool = False
     value_head: ValueHead = "shared"
     initializer: Literal["xavier", "fan_in"] = "xavier"
-    rollout_steps: Count = 256  # Of each lane.
+    rollout_steps: SmallCount = 256  # Of each lane.
     minibatch_size: Count = 2048
     num_epochs: Count = 3
     gamma: Fraction = 0.999

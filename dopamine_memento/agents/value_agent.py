@@ -68,8 +68,12 @@ class ValueAgent:
         self.learner = learner
         self.replay = replay
         self.stack_size = stack_size
-        key = jax.random.key(rng.integers(2**31))
-        self.weights: ValueWeights = jax.jit(learner.init, static_argnums=1)(key, stack_size)
+        self.weights: ValueWeights = devices.initialise(learner.init, rng, stack_size)
+        first_block_steps = cadence.block_updates * cadence.update_period_steps
+        self.first_update = (
+            cadence.warm_up_steps + first_block_steps,
+            "min_replay_history or update_period",
+        )
         self.updates = 0
         self._cadence = cadence
         self._epsilon_at = epsilon_at

@@ -18,6 +18,7 @@ from dopamine_memento.messages import UserError, say
 from dopamine_memento.replay.stored_steps import StoredSteps
 from dopamine_memento.training.checkpoints import Checkpoint
 from dopamine_memento.training.evaluation import play_rounds
+from dopamine_memento.training.progress import Progress
 from dopamine_memento.training.setup import Setup, Stream
 from dopamine_memento.training.stored_run import StoredRun
 
@@ -66,7 +67,7 @@ def export_dataset(
             "game": spec.game,
             "source": "fresh play" if play_episodes else "replay",
             "run_id": run.manifest["id"],
-            "agent_steps": checkpoint.state("progress")["steps"],
+            "agent_steps": Progress.at(checkpoint).steps,
             "episodes": len(lengths),
             "transitions": sum(lengths),
             "transitions_left_out": left_out,

@@ -14,7 +14,7 @@ import numpy as np
 from ale_py import roms
 from annotated_types import Ge, Le
 
-from dopamine_memento.interfaces import Count, EnvSpec, Outcome, State
+from dopamine_memento.interfaces import EnvSpec, Outcome, SmallCount, State
 from dopamine_memento.messages import UserError, suggest
 
 _EMULATOR = f"ale-py {ale_py.__version__}"
@@ -28,7 +28,7 @@ _NUM_CONSOLE_STATES = 64
 @gin.configurable(module="atari_lib")
 @dataclasses.dataclass(frozen=True)
 class AtariPreprocessing:
-    frame_skip: Count = 4
+    frame_skip: SmallCount = 4
     terminal_on_life_loss: bool = False
     screen_size: Annotated[int, Ge(8), Le(256)] = 84
 

@@ -1,6 +1,7 @@
 """One environment of a vector: its frame stack, score, time limit, launches and plateau."""
 
 import dataclasses
+import math
 import zlib
 from collections.abc import Sequence
 
@@ -97,6 +98,8 @@ class Lane:
         progress.ended = game_ended or progress.length >= self._time_limit
         progress.life_ended = outcome.life_lost
         if outcome.reward:
+            if not math.isfinite(outcome.reward):
+                raise UserError(f"{self._spec.game} gave a reward of {outcome.reward}.")
             progress.score += outcome.reward
             progress.score_events += 1
             self._note_score(can_continue=not game_ended)

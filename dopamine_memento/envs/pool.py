@@ -21,7 +21,7 @@ from dopamine_memento.envs.worker import LaneGroup, step_layout
 from dopamine_memento.interfaces import Episode, Snapshot, State, Step
 from dopamine_memento.messages import UserError, say
 
-_REPLY_TIMEOUT_SECONDS = 600
+REPLY_TIMEOUT_SECONDS = 600
 _WORKER_ENVIRONMENT = {
     # Workers are the parallelism; their libraries need no threads of their own.
     "OPENCV_FOR_THREADS_NUM": "1",
@@ -63,9 +63,9 @@ class _Worker:
     Unlike `multiprocessing`, this neither forks JAX's threads nor imports the user's main module.
     """
 
-    def __init__(self, memory_descriptor: int) -> None:
+    def __init__(self, memory_descriptor: int, timeout_seconds: float) -> None:
         self._socket, theirs = socket.socketpair()
-        self._socket.settimeout(_REPLY_TIMEOUT_SECONDS)
+        self._socket.settimeout(timeout_seconds)
         self._replies = self._socket.makefile("rb")
         descriptors = (theirs.fileno(), memory_descriptor)
         with theirs:
@@ -103,14 +103,21 @@ class _Worker:
         try:
             yield
         except (EOFError, ConnectionError, TimeoutError, pickle.UnpicklingError) as error:
-            fate = "stopped answering" if isinstance(error, TimeoutError) else "died"
+            silent = "gave no answer within Runner.worker_timeout_seconds"
+            fate = silent if isinstance(error, TimeoutError) else "died"
             raise UserError(f"An environment worker {fate}. Run again to resume.") from error
 
 
 class EnvPool:
     """A `VectorEnv`. Each lane has its own random stream, so `num_workers` changes no result."""
 
-    def __init__(self, settings: LaneSettings, num_lanes: int, num_workers: int | None) -> None:
+    def __init__(
+        self,
+        settings: LaneSettings,
+        num_lanes: int,
+        num_workers: int | None,
+        timeout_seconds: float = REPLY_TIMEOUT_SECONDS,
+    ) -> None:
         self.num_lanes = num_lanes
         num_workers = min(num_lanes, default_num_workers() if num_workers is None else num_workers)
         layout = step_layout(settings, num_lanes)
@@ -127,7 +134,8 @@ class EnvPool:
                 runs_users_code = settings.game.spec.suite not in ("atari", "procgen")
                 packed = shipping.pack(settings, with_bindings=runs_users_code)
                 for lanes in np.array_split(np.arange(num_lanes), num_workers):
-                    worker = cleanup.enter_context(contextlib.closing(_Worker(file.fileno())))
+                    worker = _Worker(file.fileno(), timeout_seconds)
+                    cleanup.callback(worker.close)
                     worker.send((packed, lanes.tolist(), num_lanes))
                     self._groups.append(worker)
             self._results()

@@ -3,6 +3,7 @@
 import mmap
 import os
 import pickle
+import signal
 import socket
 import sys
 import threading
@@ -81,6 +82,8 @@ def _serve(channel: BufferedIOBase, memory: mmap.mmap) -> None:
 
 def main() -> None:
     parent_pid, socket_descriptor, memory_descriptor = map(int, sys.argv[1:])
+    # Schedulers signal every process of a job, and the parent needs its lanes in order to save.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
     threading.Thread(target=_exit_with_parent, args=(parent_pid,), daemon=True).start()
     channel = socket.socket(fileno=socket_descriptor).makefile("rwb")
     try:

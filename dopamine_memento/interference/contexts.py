@@ -6,7 +6,7 @@ from typing import NamedTuple
 import gin
 import numpy as np
 
-from dopamine_memento.interfaces import Count, Positive
+from dopamine_memento.interfaces import Positive, SmallCount
 
 
 class Situations(NamedTuple):
@@ -38,7 +38,7 @@ def score_bins(situations: Situations, width: Positive = 100) -> np.ndarray:
 
 
 @gin.configurable(module="contexts", allowlist=["count"])
-def score_quantiles(situations: Situations, count: Count = 8) -> np.ndarray:
+def score_quantiles(situations: Situations, count: SmallCount = 8) -> np.ndarray:
     return quantile_floors(situations.score, count)
 
 

@@ -16,9 +16,9 @@ from dopamine_memento.interference.matrix import Probe
 from dopamine_memento.interference.partition import Partition, episode_numbers, partition
 from dopamine_memento.interference.settings import Interference
 from dopamine_memento.interference.sources import StoredSources
-from dopamine_memento.memento.inheritance import Memento
 from dopamine_memento.messages import UserError, say
 from dopamine_memento.training.config import Config
+from dopamine_memento.training.progress import Progress
 from dopamine_memento.training.run_directory import ExperimentLayout
 from dopamine_memento.training.setup import Stream
 from dopamine_memento.training.stored_run import StoredRun
@@ -41,15 +41,13 @@ def measure_run(run: StoredRun, config: Config, reuse: bool = False) -> State:
     path = run.directory.interference
     # Accelerators round float32 products by default, which would drown small changes.
     with run.restored(config) as (setup, checkpoint), jax.default_matmul_precision("highest"):
-        if run.stage:
-            Memento()  # Its stored bindings have done their work.
         run_config = config.operative()
         run.check_same_run(run_config)
         settings = Interference()
         config.check_all_used()
         own = {k: v for k, v in config.operative().bindings.items() if k not in run_config.bindings}
         origin = {
-            "agent_steps": checkpoint.state("progress")["steps"],
+            "agent_steps": Progress.at(checkpoint).steps,
             "settings": {str(key): repr(value) for key, value in own.items()},
         }
         if reuse and path.exists() and origin.items() <= (old := storage.read_json(path)).items():

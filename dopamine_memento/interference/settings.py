@@ -6,7 +6,7 @@ from typing import Annotated
 import gin
 from annotated_types import Ge, Gt, Le, Lt
 
-from dopamine_memento.interfaces import Count
+from dopamine_memento.interfaces import BatchSize, Count
 from dopamine_memento.interference import contexts
 
 
@@ -22,10 +22,10 @@ class Interference:
     min_probes: Count = 64
     held_out_share: Annotated[float, Gt(0), Lt(1)] = 0.2  # Of episodes.
     num_probes: Count = 512  # Transitions on which each context's loss is measured, at most.
-    num_updates: Count = 2_000
-    batch_size: Count = 32
-    num_repeats: Count = 3
-    trace_points: Count = 10
+    num_updates: Annotated[int, Ge(1), Le(1_000_000)] = 2_000
+    batch_size: BatchSize = 32
+    num_repeats: Annotated[int, Ge(1), Le(100)] = 3
+    trace_points: Annotated[int, Ge(1), Le(1000)] = 10
     rollout_steps: Count = 50_000  # Of fresh play, for agents that have no replay.
     # An export or RL Unplugged's Atari data, to use in place of the run's own experience.
     dataset: str | None = None

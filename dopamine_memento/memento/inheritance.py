@@ -15,6 +15,7 @@ from dopamine_memento.memento.start_states import SELECTORS, Selector
 from dopamine_memento.messages import UserError
 from dopamine_memento.training.checkpoints import Checkpoint
 from dopamine_memento.training.evaluation import play_episodes
+from dopamine_memento.training.progress import Progress
 from dopamine_memento.training.run_directory import RunDirectory, final_score
 from dopamine_memento.training.setup import Setup, Stream
 from dopamine_memento.training.stored_run import StoredRun
@@ -62,9 +63,9 @@ class Inheritance(NamedTuple):
 def inherit(memento: Memento, parent: StoredRun, child: Setup) -> Inheritance:
     """Reads and checks all that `child` needs, and writes nothing."""
 
-    def read(checkpoint: Checkpoint) -> tuple[State, list[Snapshot], Tree | None]:
+    def read(checkpoint: Checkpoint) -> tuple[Progress, list[Snapshot], Tree | None]:
         return (
-            checkpoint.state("progress"),
+            Progress.at(checkpoint),
             plateaus.from_state(checkpoint.state(plateaus.CHECKPOINT_PART)),
             checkpoint.weights(child.weights) if memento.weights == "parent" else None,
         )
@@ -88,12 +89,12 @@ def inherit(memento: Memento, parent: StoredRun, child: Setup) -> Inheritance:
         "start_score": statistics.median(snapshot.score for snapshot in start_states),
         "starts_at_game_start": all(snapshot.step == 0 for snapshot in start_states),
         "parent_id": parent.manifest["id"],
-        "parent_iterations": progress["iterations"],
-        "parent_steps": progress["steps"],
+        "parent_iterations": progress.iterations,
+        "parent_steps": progress.steps,
         # Of the whole chain before this stage.
-        "frames_before": progress["steps"] * child.game.spec.frames_per_step
+        "frames_before": progress.steps * child.game.spec.frames_per_step
         + (parent.manifest["memento"] or {}).get("frames_before", 0),
-        "parent_score": final_score(parent.metrics()[: progress["iterations"]]),
+        "parent_score": final_score(parent.metrics()[: progress.iterations]),
     }
     return Inheritance(start_states, weights, summary)
 

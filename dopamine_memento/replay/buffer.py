@@ -7,7 +7,7 @@ import gin
 import numpy as np
 from annotated_types import Ge, Le
 
-from dopamine_memento.interfaces import EnvSpec, State, Step
+from dopamine_memento.interfaces import BatchSize, EnvSpec, State, Step
 from dopamine_memento.replay.ring import StepRing, Transitions
 from dopamine_memento.replay.samplers import SamplerFactory
 from dopamine_memento.replay.tally import ScoreTally
@@ -33,7 +33,7 @@ class ReplayBuffer:
         create_sampler: SamplerFactory,
         rng: np.random.Generator,
         max_capacity: Annotated[int, Ge(1), Le(500_000_000)] = 1_000_000,
-        batch_size: Annotated[int, Ge(1), Le(65_536)] = 32,
+        batch_size: BatchSize = 32,
         frames_on_device: bool | None = None,
     ) -> None:
         self.batch_size = batch_size

@@ -7,7 +7,6 @@ import numpy as np
 
 from dopamine_memento import machine
 from dopamine_memento.interfaces import EnvSpec, State, Step
-from dopamine_memento.messages import UserError
 from dopamine_memento.replay.frames import FrameStore, Stacks
 
 # The fields of a `Step` that are stored. Checkpoints hold records of this layout as raw bytes.
@@ -72,7 +71,9 @@ class StepRing:
         self.num_slots = num_rows * num_lanes
         self._num_rows = num_rows
         self._stack_size = stack_size
-        _check_memory(self.num_slots * step_bytes(spec, stack_size), sized_by)
+        machine.check_memory(
+            "The stored experience", self.num_slots * step_bytes(spec, stack_size), sized_by
+        )
         opening_slots = (1 + num_start_states) * (stack_size - 1)
         self.frames = FrameStore(spec, self.num_slots + opening_slots, on_device)
         self._records = np.zeros(self.num_slots, record_layout(stack_size))
@@ -168,12 +169,3 @@ class StepRing:
             self._opening_slots[key] = self.num_slots + len(self._opening_slots) * len(frames)
             self.frames.write(self._opening_slots[key], frames)
         return self._opening_slots[key] + np.arange(len(frames))
-
-
-def _check_memory(num_bytes: int, sized_by: str) -> None:
-    total = machine.usable_memory_bytes()
-    if num_bytes > total:
-        raise UserError(
-            f"The stored experience would take {num_bytes / 1e9:.1f} GB, but this machine has "
-            f"{total / 1e9:.1f} GB. Lower {sized_by}."
-        )

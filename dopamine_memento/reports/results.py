@@ -10,6 +10,7 @@ from dopamine_memento import storage
 from dopamine_memento.envs import snapshots
 from dopamine_memento.interfaces import Snapshot, State
 from dopamine_memento.reports import statistics
+from dopamine_memento.training import records
 from dopamine_memento.training.run_directory import (
     ExperimentLayout,
     RunDirectory,
@@ -31,13 +32,11 @@ class Run:
         self.memento: State | None = self.manifest["memento"]
         self.frames_before: int = self.memento["frames_before"] if self.memento else 0
         rows = read_rows(self.directory.metrics)
-        try:
-            self.score = final_score(rows)
-            table = pd.DataFrame(rows)
-            table[_COLUMNS] = table.reindex(columns=_COLUMNS).astype(float)
-        except (KeyError, TypeError, ValueError) as error:
-            raise storage.DamagedFileError(self.directory.metrics, repr(error)) from None
-        self.metrics = table
+        if [row["iteration"] for row in rows] != list(range(len(rows))):
+            raise storage.DamagedFileError(self.directory.metrics, "an iteration is out of place")
+        self.score = final_score(rows)
+        self.metrics = table = pd.DataFrame(rows)
+        table[_COLUMNS] = table.reindex(columns=_COLUMNS).astype(float)
         self.ended_by: str | None = rows[-1].get("ended_by") if rows else None
         is_whole = len(rows) >= self.manifest["num_iterations"] or bool(self.ended_by)
         self.finished: bool = self.manifest["finished"] and is_whole
@@ -69,7 +68,9 @@ class Run:
     def settings(self) -> dict[str, str]:
         """The text of each binding. Gin is not asked, as that would import the user's modules."""
         text = (
-            self.directory.config.read_text("utf-8-sig") if self.directory.config.exists() else ""
+            self.directory.config.read_text("utf-8-sig", "replace")
+            if self.directory.config.exists()
+            else ""
         )
         pattern = r"^([\w./]+) = (.*(?:\n +.*)*)"
         return {
@@ -80,7 +81,7 @@ class Run:
     @functools.cached_property
     def interference(self) -> State | None:
         path = self.directory.interference
-        return storage.read_json(path) if path.exists() else None
+        return records.read(path, records.Measurement) if path.exists() else None
 
     def launch_states(self) -> list[Snapshot]:
         """A Memento run's start states; for any other run, its highest recent plateau."""
@@ -112,7 +113,7 @@ class ExperimentResult:
 
     def __init__(self, path: str | Path) -> None:
         self.layout = layout = ExperimentLayout(path)
-        record = storage.read_json(layout.record)
+        record = layout.read_record()
         self.stages = [
             Stage(layout, number, scores["returns"])
             for number, scores in enumerate(record["scores"], 1)

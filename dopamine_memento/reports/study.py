@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from dopamine_memento.messages import UserError
+from dopamine_memento.messages import UserError, say
 from dopamine_memento.reports.results import ExperimentResult, Run
 from dopamine_memento.training.run_directory import ExperimentLayout, RunDirectory
 
@@ -18,6 +18,7 @@ _NOT_OF_THE_VARIANT = {
     "seed",
     "parent_dir",
     "num_workers",
+    "worker_timeout_seconds",
     "frames_on_device",
     "debug_mode",
     "profile_steps",
@@ -74,6 +75,14 @@ class Study:
                 self._add_run(path)
         if not self.runs:
             raise UserError(f"There is no run in or below {self.path}.")
+        self.warnings = [
+            f"The numbers of {run.name} cannot be trusted: {' and '.join(altered)} changed after "
+            "the run had finished."
+            for run in self.runs
+            if (altered := run.directory.altered_logs())
+        ]
+        for warning in self.warnings:
+            say(warning)
         self._by_id = {r.manifest["id"]: r for r in self.runs if r not in self.forked_from}
         self.variants = self._group()
         self.variant_of = {run: variant for variant in self.variants for run in variant.runs}

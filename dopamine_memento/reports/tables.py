@@ -5,7 +5,6 @@ from typing import Literal
 
 import pandas as pd
 
-from dopamine_memento import storage
 from dopamine_memento.messages import UserError
 from dopamine_memento.reports.study import Study
 from dopamine_memento.training.run_directory import SweepLayout, read_rows
@@ -41,6 +40,6 @@ def load_results(
 def _choices(run: Path) -> dict[str, object]:
     """A sweep's point is a run, or the experiment around it."""
     for point in (run.absolute(), run.absolute().parent):
-        if (record := SweepLayout(point.parent).record).exists():
-            return storage.read_json(record).get("runs", {}).get(point.name, {})
+        if (layout := SweepLayout(point.parent)).record.exists():
+            return layout.choices().get(point.name, {})
     return {}

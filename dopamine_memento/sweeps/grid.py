@@ -13,7 +13,6 @@ from typing import Annotated, Any, Literal, NamedTuple
 import gin
 from annotated_types import MinLen
 
-from dopamine_memento import runs  # noqa: F401 (registers the gin names of a run)
 from dopamine_memento.envs.games import ATARI_GAMES, PROCGEN_GAMES
 from dopamine_memento.interfaces import Count, CountOrZero
 from dopamine_memento.messages import UserError

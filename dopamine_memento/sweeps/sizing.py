@@ -76,7 +76,7 @@ def build(command: str, config: Config) -> _Built:
             Memento()
         setup = Setup()
         stages[0].check_all_used()
-    steps = min(setup.agent.experience_steps, setup.settings.planned_steps)
+    steps = min(setup.agent.experience_steps, setup.settings.total_steps)
     return _Built(
         num_runs=2 * len(stages) - 1,  # Each Memento stage has a continued parent.
         weight_bytes=sum(leaf.nbytes for leaf in jax.tree.leaves(setup.weights)),

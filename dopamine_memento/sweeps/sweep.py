@@ -90,8 +90,9 @@ def _announce(layout: SweepLayout, table: pd.DataFrame) -> None:
 
 def _write_plan(layout: SweepLayout, points: Sequence[Point]) -> None:
     """Runs of an earlier grid stay listed, since their directories stay too."""
-    earlier = storage.read_json(layout.record)["runs"] if layout.record.exists() else {}
-    storage.write_json(layout.record, {"runs": earlier | {p.name: p.choices for p in points}})
+    storage.write_json(
+        layout.record, {"runs": layout.choices() | {p.name: p.choices for p in points}}
+    )
     layout.jobs.mkdir(exist_ok=True)
     for point in points:
         storage.write_text(layout.config(point.name), point.config.to_text())

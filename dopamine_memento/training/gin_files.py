@@ -15,6 +15,13 @@ from dopamine_memento import storage
 from dopamine_memento.messages import UserError, suggest
 
 SHIPPED = storage.shipped_folder("gin", "configs")
+# Any command may open any run, so all gin names are registered before the first file is read.
+_REGISTERING_MODULES = (
+    "memento.inheritance",
+    "memento.stages",
+    "interference.settings",
+    "sweeps.grid",
+)
 
 
 class Key(NamedTuple):
@@ -84,6 +91,8 @@ def parameters(selector: str) -> Mapping[str, inspect.Parameter]:
 
 def parse(files: Sequence[str | Path], bindings: Sequence[str]) -> Iterator[Statement]:
     """Gin files, then bindings."""
+    for module in _REGISTERING_MODULES:
+        importlib.import_module(f"dopamine_memento.{module}")
     for name in _as_list(files):
         yield from _parse_file(find(name))
     for text in _as_list(bindings):

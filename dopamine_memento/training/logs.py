@@ -2,10 +2,14 @@
 
 import json
 import statistics
+import time
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
-from tensorboardX import SummaryWriter
+from tensorboardX.event_file_writer import EventsWriter
+from tensorboardX.proto.event_pb2 import Event, SessionLog
+from tensorboardX.summary import scalar
 
 from dopamine_memento import storage
 from dopamine_memento.interfaces import Episode, State
@@ -71,9 +75,11 @@ class Logs:
             raise storage.DamagedFileError(directory.metrics, reason)
         for path, rows in kept.items():
             storage.write_text(path, _to_lines(rows))
-        self._events = SummaryWriter(
-            str(directory.tensorboard.absolute()), purge_step=iterations_done or None
-        )
+        # SummaryWriter's thread would die on a full disk, and leave the run waiting for it.
+        directory.tensorboard.mkdir(exist_ok=True)
+        self._events = EventsWriter(str(directory.tensorboard.absolute() / "events"))
+        # From this, TensorBoard too knows to drop what will be redone.
+        self._write_event(iterations_done, session_log=SessionLog(status=SessionLog.START))
 
     def write(self, metrics: State, episodes: Sequence[State], sampling: State | None) -> None:
         _append(self._directory.episodes, episodes)
@@ -87,8 +93,13 @@ class Logs:
             phase, _, name = key.partition("_")
             if phase in ("train", "eval") and value is not None:
                 tag = _DOPAMINE_TAGS.get(name, name.title().replace("_", ""))
-                self._events.add_scalar(f"{phase.title()}/{tag}", value, metrics["iteration"])
+                self._write_event(
+                    metrics["iteration"], summary=scalar(f"{phase.title()}/{tag}", value)
+                )
         self._events.flush()
 
     def close(self) -> None:
         self._events.close()
+
+    def _write_event(self, iteration: int, **content: Any) -> None:
+        self._events.write_event(Event(wall_time=time.time(), step=iteration, **content))

@@ -2,8 +2,10 @@
 
 import dataclasses
 import math
+from typing import Self
 
 from dopamine_memento.interfaces import State
+from dopamine_memento.training.checkpoints import Checkpoint
 from dopamine_memento.training.setup import RunSettings
 
 
@@ -17,6 +19,10 @@ class Progress:
     first_step: int = 0
     first_second: float = 0.0
     episodes: list[State] = dataclasses.field(default_factory=list)
+
+    @classmethod
+    def at(cls, checkpoint: Checkpoint) -> Self:
+        return cls(**checkpoint.state("progress"))
 
     def ended_by(self, settings: RunSettings) -> str | None:
         """Why no more steps may be taken, if so."""

@@ -5,6 +5,7 @@ import json
 import math
 import shutil
 import statistics
+import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
@@ -13,29 +14,30 @@ import filelock
 from dopamine_memento import storage
 from dopamine_memento.interfaces import State
 from dopamine_memento.messages import UserError
+from dopamine_memento.training import records
 
 EXPERIENCE = "experience"  # The folder of replay, among the checkpoints.
 _DROPPED = "replay_dropped"
+_ROW_SHAPES = {
+    "metrics": records.MetricsRow,
+    "episodes": records.EpisodeRow,
+    "sampling": records.SamplingRow,
+}
 
 
 def read_rows(path: Path) -> list[State]:
-    """The rows of a JSON-lines log, less a last one that a kill cut short."""
+    """The rows of a run's log, less a last one that a kill cut short."""
     if not path.exists():
         return []
-    lines = path.read_bytes().split(b"\n")
+    lines = storage.without_mark(path.read_bytes()).split(b"\n")
     rows = []
     for number, line in enumerate(lines, 1):
         if not line.strip():
             continue
-        try:
-            row = json.loads(line)
-            if not isinstance(row["iteration"], int):
-                raise TypeError
-        except (ValueError, TypeError, KeyError):
-            if number == len(lines):
-                break
-            raise storage.DamagedFileError(path, f"line {number} is not a log row") from None
-        rows.append(row)
+        if not (fault := records.fault_in(line, _ROW_SHAPES[path.stem])):
+            rows.append(json.loads(line))
+        elif number < len(lines):
+            raise storage.DamagedFileError(path, f"line {number}: {fault}")
     return rows
 
 
@@ -104,10 +106,21 @@ class RunDirectory:
         if not self.exists:
             cause = "holds no run" if self.path.exists() else "does not exist"
             raise UserError(f"{self.path} {cause}.")
-        manifest = storage.read_json(self.manifest)
-        if manifest.get("library") != "dopamine_memento":
+        if storage.read_json(self.manifest).get("library") != "dopamine_memento":
             raise UserError(f"{self.manifest} was not written by dopamine_memento.")
-        return manifest
+        return records.read(self.manifest, records.Manifest)
+
+    def log_checksums(self) -> dict[str, int]:
+        """Blind to line endings and to a byte-order mark."""
+        logs = filter(Path.exists, (self.metrics, self.episodes, self.sampling))
+        texts = {log.name: storage.without_mark(log.read_bytes()) for log in logs}
+        return {name: zlib.crc32(b"".join(text.split())) for name, text in texts.items()}
+
+    def altered_logs(self) -> list[str]:
+        """Those that have changed since the run last finished, or had before it was extended."""
+        manifest = self.read_manifest()
+        changed = manifest.get("log_checksums", {}).items() - self.log_checksums().items()
+        return sorted({*manifest.get("altered_logs", []), *dict(changed)})
 
     @property
     def replay_was_dropped(self) -> bool:
@@ -150,6 +163,9 @@ class ExperimentLayout:
         self.curves = self.path / "curves.png"
         self.superseded = self.path / "superseded"
 
+    def read_record(self) -> State:
+        return records.read(self.record, records.ExperimentRecord)
+
     def stage(self, number: int) -> RunDirectory:
         return RunDirectory(self.path / (f"memento_{number}" if number else "parent"))
 
@@ -170,8 +186,13 @@ class SweepLayout:
         if not self.record.exists():
             others = [RunDirectory(self.path).manifest, ExperimentLayout(self.path).record]
             check_unclaimed(self.path, [self.jobs, *others])
-        elif "runs" not in storage.read_json(self.record):
-            raise UserError(f"{self.record} was not written by dopamine_memento.")
+        self.choices()
+
+    def choices(self) -> dict[str, State]:
+        """By run, and then by axis."""
+        return (
+            records.read(self.record, records.SweepRecord)["runs"] if self.record.exists() else {}
+        )
 
     def config(self, name: str) -> Path:
         return self.jobs / f"{name}.gin"

@@ -64,18 +64,13 @@ class Runner:
                 self._run_iteration(log)
                 self._stop_if_asked()
         if not self._setup.agent.updates:
-            say("The run ended before the agent's first update, so it has learned nothing.")
+            say("The run ended before the agent's first update.")
         if self._setup.check:
             say(self._setup.check.verdict(read_rows(self._directory.metrics)[-1]))
 
     @property
     def _parts(self) -> dict[str, Stateful]:
         return {"agent": self._setup.agent, "envs": self._envs, **self._trackers}
-
-    @property
-    def _total_steps(self) -> int:
-        planned = self._settings.planned_steps
-        return min(planned, self._settings.step_budget or planned)
 
     def _begin(self) -> None:
         setup = self._setup
@@ -87,7 +82,7 @@ class Runner:
             setup.agent.observe(step, np.zeros(self._envs.num_lanes))
 
     def _restore(self, checkpoint: Checkpoint) -> None:
-        self._progress = Progress(**checkpoint.state("progress"))
+        self._progress = Progress.at(checkpoint)
         self._setup.weights = checkpoint.weights(self._setup.weights)
         checkpoint.fill(self._setup.agent.experience)
         for name, part in self._parts.items():
@@ -189,7 +184,7 @@ class Runner:
 
     def _open_bar(self) -> tqdm:
         return tqdm(
-            total=self._total_steps,
+            total=self._settings.total_steps,
             initial=self._progress.steps,
             unit=" steps",
             unit_scale=True,
@@ -204,7 +199,9 @@ class Runner:
             return "none (no episode ended)" if value is None else f"{value:.2f}"
 
         speed = metrics["train_average_steps_per_second"] or np.inf
-        left = 0 if self._ended_by() else (self._total_steps - metrics["agent_steps"]) / speed
+        left = (
+            0 if self._ended_by() else (self._settings.total_steps - metrics["agent_steps"]) / speed
+        )
         evaluation = f", evaluation {score('eval')}" if "eval_episodes" in metrics else ""
         say(
             f"Iteration {metrics['iteration'] + 1}/{self._settings.num_iterations}: "

@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 
 import gin
 import gymnasium
-from annotated_types import Ge, Le
+from annotated_types import Ge, Gt, Le
 
 from dopamine_memento import devices
 from dopamine_memento.agents import create_agent
@@ -15,7 +15,7 @@ from dopamine_memento.envs import procgen, tasks  # noqa: F401 (registers their 
 from dopamine_memento.envs.atari import create_atari_environment
 from dopamine_memento.envs.gym import GymGame
 from dopamine_memento.envs.lane import LaneSettings
-from dopamine_memento.envs.pool import EnvPool
+from dopamine_memento.envs.pool import REPLY_TIMEOUT_SECONDS, EnvPool
 from dopamine_memento.interfaces import (
     Agent,
     AgentContext,
@@ -38,6 +38,7 @@ RESUMABLE_BINDINGS = (
     "Runner.step_budget",
     "Runner.time_budget_seconds",
     "Runner.num_workers",
+    "Runner.worker_timeout_seconds",
     "Runner.keep_policy_period",
     "Runner.profile_steps",
     "ReplayBuffer.frames_on_device",
@@ -72,6 +73,7 @@ class RunSettings:
     num_envs: _LaneCount = 32
     num_eval_envs: _LaneCount = 16
     num_workers: CountOrZero | None = None
+    worker_timeout_seconds: Annotated[float, Gt(0), Le(1e6)] = REPLY_TIMEOUT_SECONDS
     step_budget: Count | None = None
     time_budget_seconds: Positive | None = None
     # Every so many iterations, the weights are kept for good.
@@ -83,6 +85,10 @@ class RunSettings:
     @property
     def planned_steps(self) -> int:
         return self.num_iterations * self.training_steps
+
+    @property
+    def total_steps(self) -> int:
+        return min(self.planned_steps, self.step_budget or self.planned_steps)
 
     def __post_init__(self) -> None:
         for name in ("training_steps", "step_budget"):
@@ -148,16 +154,20 @@ class Setup:
 
     def open_training_envs(self, num_lanes: int | None = None) -> EnvPool:
         lane = self._lane_settings(capture_plateaus=True)
-        return EnvPool(lane, num_lanes or self.settings.num_envs, self.settings.num_workers)
+        return self._open_pool(lane, num_lanes or self.settings.num_envs)
 
     def open_evaluation_envs(self) -> EnvPool:
         lane = self._lane_settings(for_evaluation=True)
-        return EnvPool(lane, self.settings.num_eval_envs, self.settings.num_workers)
+        return self._open_pool(lane, self.settings.num_eval_envs)
 
     def open_trial_envs(self, num_lanes: int, max_steps: int) -> EnvPool:
         """For a few short episodes, which would not repay the start of workers."""
         lane = dataclasses.replace(self._lane_settings(), max_episode_steps=max_steps)
         return EnvPool(lane, num_lanes, num_workers=0)
+
+    def _open_pool(self, lane: LaneSettings, num_lanes: int) -> EnvPool:
+        settings = self.settings
+        return EnvPool(lane, num_lanes, settings.num_workers, settings.worker_timeout_seconds)
 
     def _lane_settings(self, **purpose: bool) -> LaneSettings:
         limit = self.settings.max_steps_per_episode

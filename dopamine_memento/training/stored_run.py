@@ -4,6 +4,8 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+import gin
+
 from dopamine_memento.envs import snapshots
 from dopamine_memento.interfaces import Snapshot, State
 from dopamine_memento.messages import UserError
@@ -49,7 +51,7 @@ class StoredRun:
         return read_rows(self.directory.metrics)
 
     def progress(self) -> Progress:
-        return Progress(**self.checkpoints.read_newest(lambda saved: saved.state("progress")))
+        return self.checkpoints.read_newest(Progress.at)
 
     def start_states(self, setup: Setup) -> list[Snapshot]:
         stored = [snapshots.load(path) for path in self.directory.start_state_paths()]
@@ -65,6 +67,8 @@ class StoredRun:
 
         with (config or self.config()).active():
             setup = Setup(self.stage)
+            if self.stage:
+                gin.get_configurable("Memento")()  # Its stored bindings count as used.
             if setup.game.spec.game != self.manifest["game"]:
                 raise UserError(
                     f"{self.directory.path} was trained on {self.manifest['game']}, "
