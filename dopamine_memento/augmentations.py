@@ -49,10 +49,10 @@ def _each(key: jax.Array, images: jax.Array, change: Augmentation) -> jax.Array:
 
 
 def _recolour_each(key: jax.Array, images: jax.Array, change: Augmentation) -> jax.Array:
-    """The same, on floats from 0 to 1."""
+    """The same, with bytes shown to `change` as floats from 0 to 1."""
     if images.dtype != jnp.uint8:
-        return _each(key, images, change).clip(0, 1)
-    return jnp.round(255 * _recolour_each(key, images / 255, change)).astype(jnp.uint8)
+        raise UserError("Augmentations that change colours need frames of bytes.")
+    return jnp.round(255 * _each(key, images / 255, change).clip(0, 1)).astype(jnp.uint8)
 
 
 def shift(stack: jax.Array, offset: jax.Array, limit: int, fill: str = "constant") -> jax.Array:

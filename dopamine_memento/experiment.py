@@ -28,8 +28,8 @@ from dopamine_memento.training.run_directory import (
     check_unclaimed,
     locked,
 )
-from dopamine_memento.training.setup import RunSettings, Setup, Stream, create_runner
-from dopamine_memento.training.stored_run import StoredRun
+from dopamine_memento.training.setup import Setup, Stream
+from dopamine_memento.training.stored_run import StoredRun, settings_of
 
 _PARENT_DIR = "Memento.parent_dir"
 
@@ -115,13 +115,13 @@ def _check_directory(layout: ExperimentLayout, plan: Plan, begun: bool) -> None:
         if (directory := layout.stage(number)).config.exists():
             run = StoredRun(directory.path)
             run.check_same_run(config, free=[_PARENT_DIR])
-            if run.is_longer_than(_settings(config)):
-                raise UserError(f"{directory.path} has already trained for longer than is asked.")
-
-
-def _settings(config: Config) -> RunSettings:
-    with config.active():
-        return create_runner()
+            run.check_not_longer_than(config)
+            if directory.replay_was_dropped:
+                is_forked_anew = (
+                    number + 1 < len(plan.stages) and not layout.continued(number + 1).exists
+                )
+                if is_forked_anew or not run.progress().is_finished(settings_of(config)):
+                    directory.check_replay_remains()
 
 
 def _train(directory: RunDirectory, config: Config) -> None:
@@ -138,8 +138,6 @@ def _train_stage(layout: ExperimentLayout, number: int, config: Config) -> None:
     parent = StoredRun(layout.stage(number - 1).path)
     memento, continued = layout.stage(number), layout.continued(number)
     parent_dir = str(parent.directory.path)
-    if not continued.exists:
-        parent.directory.check_replay_remains()
     if memento.config.exists():
         existing = StoredRun(memento.path)
         origin = existing.manifest["memento"]
@@ -153,7 +151,9 @@ def _train_stage(layout: ExperimentLayout, number: int, config: Config) -> None:
     control = control.set({"Runner.num_workers": config.get("Runner.num_workers")})
     if continued.exists:
         fork = StoredRun(continued.path)
-        if fork.manifest["id"] != parent.manifest["id"] or fork.is_longer_than(_settings(control)):
+        if fork.manifest["id"] != parent.manifest["id"] or fork.is_longer_than(
+            settings_of(control)
+        ):
             _supersede(layout, [continued.path])
     if not continued.path.exists():
         controls.fork(parent.directory.path, continued.path)
@@ -163,8 +163,8 @@ def _train_stage(layout: ExperimentLayout, number: int, config: Config) -> None:
 def _continued_config(parent: StoredRun, memento: StoredRun) -> Config:
     """The parent's own configuration, for as many more steps as the Memento agent took."""
     runs = (parent, memento)
-    steps = sum(min(run.progress().steps, _settings(run.config()).planned_steps) for run in runs)
-    iteration_steps = _settings(parent.config()).training_steps
+    steps = sum(min(run.progress().steps, settings_of(run.config()).planned_steps) for run in runs)
+    iteration_steps = settings_of(parent.config()).training_steps
     return parent.config().set(
         {
             "Runner.num_iterations": math.ceil(steps / iteration_steps),

@@ -2,6 +2,7 @@
 
 import contextlib
 import difflib
+import re
 import sys
 from collections.abc import Iterable, Iterator
 
@@ -29,6 +30,13 @@ def exit_plainly() -> Iterator[None]:
         sys.exit(f"Error: Out of memory. Lower the batch size, lanes or network. ({cause})")
     except KeyboardInterrupt:
         sys.exit(INTERRUPTED)
+
+
+def cause_in(output: str) -> str:
+    """The line of a failed process's output that says why."""
+    # JAX ends a traceback with a note on its own frames.
+    text = re.sub(r"\n-+\nFor simplicity, JAX .*", "", output).strip()
+    return text.rpartition("\n")[2].removeprefix("Error: ") or "it ended without a word"
 
 
 def say(message: str) -> None:

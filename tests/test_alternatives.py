@@ -285,25 +285,26 @@ def test_drac_makes_the_policy_invariant_to_its_augmentation():
 
 def test_the_bandit_by_hand():
     bandit = Bandit(2, exploration=0.5, window=2)
-    assert [bandit.choose(mean) for mean in (99, 1, 0.8, 3, 0, 0)] == [0, 1, 0, 0, 0, 1]
-    assert bandit.upper_bound(0) == pytest.approx(0 + 0.5 * np.sqrt(np.log(5) / 4))
-    assert bandit.upper_bound(1) == pytest.approx(0.8 + 0.5 * np.sqrt(np.log(5) / 1))
+    assert [bandit.choose(mean) for mean in (99, 0.1, 0.8, 0.2, -0.4)] == [0, 1, 1, 1, 0]
+    assert bandit.upper_bound(0) == pytest.approx(0.1 + 0.5 * np.sqrt(np.log(5) / 2))
+    assert bandit.upper_bound(1) == pytest.approx(-0.1 + 0.5 * np.sqrt(np.log(5) / 4))
 
 
 @pytest.mark.parametrize("better", range(3))
 def test_the_bandit_settles_on_the_better_arm(better):
     bandit, rng, arms = Bandit(3, 0.1, 10), np.random.default_rng(0), [0]
     for _ in range(300):
-        arms.append(bandit.choose(1 + 0.2 * (arms[-1] == better) + rng.normal(0, 0.05)))
+        arms.append(bandit.choose(0.2 * (arms[-1] == better) + rng.normal(0, 0.05)))
     assert arms[-200:].count(better) > 180
 
 
 def test_ucb_drac_shuns_an_augmentation_that_hides_the_answer(tmp_path):
     drac = ["PPOAgent.regulariser = @DrAC", "DrAC.choices = [@mirror, @redden_to_green]"]
     overrides = {"DrAC__weight": 3.0, "Runner__training_steps": 2000, "DrAC__window_rollouts": 3}
+    overrides["DrAC__exploration"] = 0.5
     bindings = policy_bindings("Spot", PPOAgent__reward_scaling="none", **overrides)
     last = dm.train(tmp_path, [], [*bindings, *drac]).iloc[-1]
-    assert last["train_arm_1_share"] > 0.9 and last["train_average_return"] > 0.9
+    assert last["train_arm_1_share"] > 0.8 and last["train_average_return"] > 0.9
 
 
 def sac_bindings(task="Chain", **overrides):

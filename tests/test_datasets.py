@@ -27,6 +27,7 @@ from tests.helpers import (
     command_line,
     fingerprint,
     policy_bindings,
+    run_python,
     task_bindings,
 )
 
@@ -86,8 +87,9 @@ def episodes_in(ring):
 
 
 @pytest.mark.parametrize("name", ["parent", "memento"])
-def test_an_export_equals_the_replay_and_reads_back_as_it(runs, tmp_path, capsys, name):
-    main.run([*command_line("export", runs / name), f"--output_dir={tmp_path / 'out'}"])
+def test_an_export_equals_the_replay_and_reads_back_as_it(runs, tmp_path, name):
+    arguments = [*command_line("export", runs / name), f"--output_dir={tmp_path / 'out'}"]
+    printed = run_python("-m", "dopamine_memento", *arguments, check=True).stderr
     exported, ring = read_plainly(tmp_path / "out"), ring_of(runs / name)
     expected = episodes_in(ring)
     assert ring.rows.start > 0 and len(exported) == len(expected) > 2
@@ -102,7 +104,7 @@ def test_an_export_equals_the_replay_and_reads_back_as_it(runs, tmp_path, capsys
     assert max(column(episode, "reward").max() for episode in exported) >= 10
     assert any(episode["start_score"] > 0 for episode in exported) == (name == "memento")
     left_out = len(ring.transition_ids(ring.rows[:-1])) - sum(len(ids) - 1 for ids in expected)
-    assert f"Left out {left_out} transitions" in capsys.readouterr().err
+    assert f"Left out {left_out} transitions" in printed
     assert "tensorflow" not in sys.modules
 
     read = ring_of(runs / name, dataset=str(tmp_path / "out"))

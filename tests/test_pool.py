@@ -175,6 +175,17 @@ def test_a_dead_worker_is_an_error_and_not_a_hang():
             advance(envs, 0)
 
 
+def test_a_hung_worker_is_an_error_and_is_ended():
+    with open_pool(Scripted([0] * 9), num_workers=1) as envs:
+        envs.restart([0])
+        (worker,) = envs._groups
+        worker._socket.settimeout(0.2)  # Its start needed longer.
+        os.kill(worker._process.pid, signal.SIGSTOP)
+        with pytest.raises(UserError, match="worker_timeout_seconds"):
+            advance(envs, 0)
+    assert not psutil.pid_exists(worker._process.pid)
+
+
 def test_importing_the_library_defines_no_flags_of_ours():
     script = (
         "import dopamine_memento.experiment, dopamine_memento.launchers.main;"

@@ -1,6 +1,5 @@
 import os
 import re
-import shutil
 import signal
 import subprocess
 import sys
@@ -24,6 +23,7 @@ from tests.helpers import (
     TINY_ATARI,
     command_line,
     fingerprint,
+    isolated,
     results,
     run_python,
     task_bindings,
@@ -91,7 +91,8 @@ def test_any_values_make_safe_and_distinct_names(values):
         ([*SEEDS, "seed/Axis.values = [1, 1]"], "lists a value twice"),
         ([*SEEDS, "seed/Axis.values = [1, -1]"], "Runner.seed = -1"),
         ([*SEEDS, "seed/Axis.binding = 'Runner.sed'"], "Did you mean seed"),
-        ([*SEEDS, "Runner.seed = 3"], "would be the same run"),
+        ([*SEEDS, "seed/Axis.values = [0]", "Runner.seed = 3"], "overrides Runner.seed"),
+        ([*SEEDS, "g/Axis.groups = {'a': [], 'b': []}"], "would be the same run"),
         ([*SEEDS, "fast/Sweep.drop_replay = True"], "would have no effect"),
         ([*SEEDS, "g/Axis.groups = {'a': ['absent.gin']}"], "no gin file"),
         ([*SEEDS, "g/Axis.groups = {'a': ['JaxDQNAgent.gamma = 0.5']}"], "g=a: JaxDQNAgent.gamma"),
@@ -175,13 +176,10 @@ def test_a_sweep_resumes_then_skips_and_loads_as_one_table(local):
 @pytest.mark.xdist_group("sweep")
 def test_ray_gives_the_same_results_though_a_node_dies(local, tmp_path):
     # Ray probes the network and listens on it, so it gets one of its own.
-    isolated = ["unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "-"]
-    if not shutil.which("unshare") or subprocess.run([*isolated, "true"]).returncode:
-        pytest.skip("It needs a network namespace.")
     sweep = command_line("sweep", tmp_path, SMALL_RAINBOW, TWO_GAMES)
     script = [sys.executable, Path(__file__).with_name("ray_cluster.py"), tmp_path]
     quiet = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
-    command = [*isolated, *script, sys.executable, "-m", "dopamine_memento", *sweep]
+    command = isolated(*script, sys.executable, "-m", "dopamine_memento", *sweep)
     subprocess.run(command, env=os.environ | quiet, check=True, timeout=900)
     logs = [log.read_text() for log in tmp_path.glob("jobs/*.log")]
     (moved,) = (log for log in logs if log.count("Starting on") > 1)
@@ -201,7 +199,7 @@ def test_a_failure_spares_the_others_and_finished_runs_drop_their_replay(tmp_pat
     assert "rate=1e+30: Training diverged" in finished.stderr
     assert "1 of 3 runs failed" in finished.stderr.splitlines()[-1]
     assert set(dm.load_results(tmp_path)["rate"]) == {0.002, 0.0}
-    assert re.search(r"DQN \(learning_rate=.*\) over DQN", dm.write_report(tmp_path).read_text())
+    assert "DQN (rate=0.0) over DQN (rate=0.002)" in dm.write_report(tmp_path).read_text()
 
     run = tmp_path / "rate=0.002"
     assert not list(run.rglob("*.zst")) and len(dm.evaluate(run, num_episodes=2)) == 2
@@ -223,6 +221,8 @@ def test_an_experiment_without_its_replay_is_still_finished(tmp_path):
     for run in runs_in(tmp_path):
         run.drop_replay()
     assert not list(tmp_path.rglob("*.zst"))
+    with pytest.raises(UserError, match="has dropped"):
+        dm.run_experiment(tmp_path, [], ["Runner.num_iterations = 3"])
     assert dm.run_experiment(tmp_path).stages[0].returns == first.stages[0].returns
 
 

@@ -7,7 +7,7 @@ from dopamine_memento.interfaces import State
 
 
 class Bandit:
-    """Tries each arm once, then the one with the highest Q + c √(log t / N)."""
+    """Picks the highest Q + c √(log t / N). As in the paper, Q starts at 0, and N and t at 1."""
 
     def __init__(self, num_arms: int, exploration: float, window: int) -> None:
         self.arm: int | None = None  # The last one chosen.
@@ -25,10 +25,8 @@ class Bandit:
         return self.arm
 
     def upper_bound(self, arm: int) -> float:
-        if not self._pulls[arm]:
-            return math.inf
-        bonus = math.sqrt(math.log(sum(self._pulls)) / self._pulls[arm])
-        return statistics.fmean(self._returns[arm]) + self._exploration * bonus
+        bonus = math.sqrt(math.log(1 + sum(self._pulls)) / (1 + self._pulls[arm]))
+        return statistics.fmean(self._returns[arm] or [0]) + self._exploration * bonus
 
     def shares(self) -> dict[str, float]:
         """For the logs, which average it over an iteration."""

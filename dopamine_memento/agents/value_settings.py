@@ -81,6 +81,10 @@ class _ValueSettings:
         raise NotImplementedError
 
     def build(self, context: AgentContext, diagnostics: bool) -> ValueAgent:
+        if context.skip_exploration and self.epsilon_fn is identity_epsilon:
+            raise UserError(
+                "Memento.restart_exploration would have no effect: epsilon is constant."
+            )
         spec, learner = context.spec, self._create_learner(context.spec, diagnostics)
         agent_rng, replay_rng = np.random.default_rng(context.seed).spawn(2)
         scheme = self.replay_scheme

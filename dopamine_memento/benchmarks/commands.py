@@ -14,7 +14,7 @@ from dopamine_memento.benchmarks.timing import Row, duration
 from dopamine_memento.datasets.export import export_dataset
 from dopamine_memento.datasets.reading import METADATA
 from dopamine_memento.interference.measure import measure_interference
-from dopamine_memento.messages import UserError
+from dopamine_memento.messages import UserError, cause_in
 from dopamine_memento.reports.page import write_report
 from dopamine_memento.runs import train
 from dopamine_memento.scoring import evaluate
@@ -50,7 +50,7 @@ def _time_dopamine(agent: str, game: str, seconds: float) -> Sequence[float | No
     script = [sys.executable, "-P", str(Path(__file__).with_name("peer.py"))]
     peer = subprocess.run([*script, agent, game, str(seconds)], capture_output=True, text=True)
     if peer.returncode:
-        raise UserError(f"Dopamine's own agent failed: {peer.stderr.strip().splitlines()[-1]}")
+        raise UserError(f"Dopamine's own agent failed: {cause_in(peer.stderr)}")
     return [float(line) for line in peer.stdout.split()[-2:]]
 
 

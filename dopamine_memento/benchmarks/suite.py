@@ -12,7 +12,7 @@ from dopamine_memento.benchmarks import commands, parts, timing
 from dopamine_memento.benchmarks.timing import Row
 from dopamine_memento.envs.atari import create_atari_environment
 from dopamine_memento.envs.pool import child_environment
-from dopamine_memento.messages import UserError, say
+from dopamine_memento.messages import UserError, cause_in, say
 
 _ON_EVERY_GAME = (parts.emulator, commands.published)
 _ON_THE_FIRST_GAME = (
@@ -65,7 +65,6 @@ def _measure_apart(name: str, game: str, seconds: float) -> list[Row]:
         environment = child_environment(XLA_PYTHON_CLIENT_PREALLOCATE="false")
         child = subprocess.run(arguments, env=environment, capture_output=True, text=True)
         if child.returncode:
-            cause = child.stderr.strip().rpartition("\n")[2] or f"exit code {child.returncode}"
-            raise UserError(f"Timing {name} failed: {cause}\n{child.stderr}")
+            raise UserError(f"Timing {name} failed: {cause_in(child.stderr)}\n{child.stderr}")
         rows = json.loads(child.stdout.splitlines()[-1])
     return [Row(*row) for row in rows]

@@ -19,10 +19,13 @@ from dopamine_memento.replay.stored_steps import StoredSteps
 from dopamine_memento.training.checkpoints import Checkpoint
 from dopamine_memento.training.evaluation import play_rounds
 from dopamine_memento.training.progress import Progress
+from dopamine_memento.training.run_directory import first_run
 from dopamine_memento.training.setup import Setup, Stream
 from dopamine_memento.training.stored_run import StoredRun
 
-_OWN_FILES = {METADATA, "dataset_info.json", "features.json"}
+_INFO = "dataset_info.json"
+_OWN_FILES = {METADATA, _INFO, "features.json"}
+_SCRATCH = ".export-"
 
 _Steps = Generator[Step, None, None]
 
@@ -39,7 +42,7 @@ def export_dataset(
     """
     if play_episodes is not None and play_episodes < 1:
         raise UserError(f"play_episodes must be at least 1, not {play_episodes}.")
-    run = StoredRun(base_dir)
+    run = StoredRun(first_run(base_dir))
     target = Path(output_dir or run.directory.path / "rlds").expanduser().resolve()
     _check_target(target, overwrite)
     with run.restored() as (setup, checkpoint), _replacing(target) as partial:
@@ -108,6 +111,7 @@ def _played_steps(run: StoredRun, setup: Setup, count: int) -> _Steps:
 
 def _check_target(target: Path, overwrite: bool) -> None:
     names = [path.name for path in target.iterdir()] if target.exists() else []
+    names = [name for name in names if not name.startswith(_SCRATCH)]
     shards = [name for name in names if name.startswith(f"{DATASET_NAME}-train.")]
     if foreign := sorted(set(names) - {*shards, *(_OWN_FILES if shards else ())}):
         raise UserError(f"{target} holds {foreign[0]}, which is not ours. Choose an --output_dir.")
@@ -118,10 +122,10 @@ def _check_target(target: Path, overwrite: bool) -> None:
 @contextlib.contextmanager
 def _replacing(target: Path) -> Iterator[Path]:
     """An earlier export stays until the new one is whole."""
-    target.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".export-", dir=target.parent) as scratch:
-        (partial := Path(scratch) / "new").mkdir()
-        yield partial
-        if target.exists():
-            target.rename(Path(scratch) / "old")
-        partial.rename(target)
+    target.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=_SCRATCH, dir=target) as scratch:
+        yield Path(scratch)
+        # Without this file nothing opens the directory, so old and new are never read together.
+        (target / _INFO).unlink(missing_ok=True)
+        for path in sorted(Path(scratch).iterdir(), key=lambda path: path.name == _INFO):
+            path.replace(target / path.name)

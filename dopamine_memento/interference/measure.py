@@ -1,5 +1,6 @@
 """`interference`: from a run's checkpoint to its `interference.json`."""
 
+import itertools
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,7 @@ from dopamine_memento.interference.sources import StoredSources
 from dopamine_memento.messages import UserError, say
 from dopamine_memento.training.config import Config
 from dopamine_memento.training.progress import Progress
-from dopamine_memento.training.run_directory import ExperimentLayout
+from dopamine_memento.training.run_directory import first_run
 from dopamine_memento.training.setup import Stream
 from dopamine_memento.training.stored_run import StoredRun
 
@@ -31,8 +32,7 @@ def measure_interference(
 
     Returns what it writes to the run's `interference.json`.
     """
-    layout = ExperimentLayout(base_dir)
-    run = StoredRun(layout.stage(0).path if layout.record.exists() else base_dir)
+    run = StoredRun(first_run(base_dir))
     return measure_run(run, run.config().extend(gin_files, gin_bindings))
 
 
@@ -59,8 +59,10 @@ def measure_run(run: StoredRun, config: Config, reuse: bool = False) -> State:
         measured |= sources.notes | origin
         if measured.get("clipped_rewards"):
             measured["context_function"] += " of clipped rewards"
-    if reuse and path.exists():  # It may be one that the user made by hand.
-        path.replace(path.with_suffix(".replaced.json"))
+    # It may be one that the user made by hand, or of a replay that is gone.
+    if path.exists() and (reuse or settings.dataset):
+        names = (f".replaced{f'-{number}' * (number > 1)}.json" for number in itertools.count(1))
+        path.rename(next(aside for aside in map(path.with_suffix, names) if not aside.exists()))
     storage.write_json(path, measured)
     return measured
 

@@ -14,6 +14,7 @@ from dopamine_memento.training import records
 from dopamine_memento.training.run_directory import (
     ExperimentLayout,
     RunDirectory,
+    SweepLayout,
     final_score,
     read_rows,
 )
@@ -77,6 +78,15 @@ class Run:
             key: " ".join(value.removeprefix("\\").split())
             for key, value in re.findall(pattern, text, re.MULTILINE)
         }
+
+    @functools.cached_property
+    def choices(self) -> State:
+        """By axis, if it or the experiment around it is a run of a sweep."""
+        path = self.directory.path.absolute()
+        for point in (path, path.parent):
+            if choices := SweepLayout(point.parent).choices().get(point.name):
+                return choices
+        return {}
 
     @functools.cached_property
     def interference(self) -> State | None:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from dopamine_memento.messages import UserError, say
 from dopamine_memento.reports.results import ExperimentResult, Run
-from dopamine_memento.training.run_directory import ExperimentLayout, RunDirectory
+from dopamine_memento.training.run_directory import ExperimentLayout, RunDirectory, SweepLayout
 
 # Runs that differ only in these parameters are the same variant.
 _NOT_OF_THE_VARIANT = {
@@ -50,6 +50,12 @@ class Variant:
     def scored_runs(self) -> list[Run]:
         """An unfinished run's last tenth does not compare with a finished one's."""
         return [run for run in self.originals if run.finished and run.score is not None]
+
+    @functools.cached_property
+    def choices(self) -> dict[str, object]:
+        """What all its runs chose on the axes of their sweep."""
+        first, *others = (run.choices for run in self.runs)
+        return {a: c for a, c in first.items() if all(other.get(a) == c for other in others)}
 
     def distance(self, other: "Variant") -> int:
         return len(self.settings.items() ^ other.settings.items())
@@ -151,11 +157,13 @@ class Study:
             return named
         parent_ids = {run.memento["parent_id"] for run in self.runs if run.memento}
         parents = [v for v in plain if any(run.manifest["id"] in parent_ids for run in v.runs)]
+        swept = {run.name: variant for variant in plain for run in variant.runs}
+        first = [swept[name] for name in SweepLayout(self.path).choices() if name in swept][:1]
         # Failing those, the variant from which the others depart least; of equals, the shortest.
         central = sorted(
             plain, key=lambda v: (sum(map(v.distance, plain)), v.runs[0].manifest["num_iterations"])
         )
-        return parents or central[:1]
+        return parents or first or central[:1]
 
 
 def _parameter(key: str) -> str:
@@ -166,11 +174,19 @@ def _agent_name(run: Run) -> str:
     name = {"jax_dqn": "DQN", "jax_rainbow": "Rainbow"}.get(
         agent := run.manifest["agent"], agent.upper()
     )
-    parts = [
+    replay = [
         run.settings.get(f"JaxRainbowAgent.{key}") for key in ("update_horizon", "replay_scheme")
     ]
-    name = "C51" if parts == ["1", "'uniform'"] else name
-    return name + "-CTS" * ("CTSBonus" in run.settings.get("Runner.reward_transforms", ""))
+    name = "C51" if replay == ["1", "'uniform'"] else name
+    own = {_parameter(key): value for key, value in run.settings.items()}
+    parts = {
+        "CTS": "CTSBonus" in own.get("reward_transforms", ""),
+        "noisy": own.get("noise_scale", "0") not in ("0", "0.0"),
+        "LSTM": own.get("lstm_units", "0") != "0",
+        "UCB": run.settings.get("DrAC.choices", "").count("@") > 1,
+        **{name: own.get("regulariser", "").endswith(name) for name in ("DrAC", "Mixreg")},
+    }
+    return "-".join([name, *(part for part, is_there in parts.items() if is_there)])
 
 
 def _discover(root: Path) -> Iterator[Path]:
@@ -197,6 +213,10 @@ def _label(variants: Sequence[Variant]) -> None:
             for key, value in variant.settings.items()
             if 2 * sum(peer.settings.get(key) == value for peer in peers) <= len(peers)
         ]
+        chosen = variant.choices.items()
+        varied = [
+            f"{a}={c}" for a, c in chosen if any(p.choices.get(a, c) != c for p in peers)
+        ] or varied
         if len(varied) > _MAX_SETTINGS_IN_LABEL:
             varied[_MAX_SETTINGS_IN_LABEL:] = ["…"]
         label = f"{variant.agent} {variant.role}".strip()

@@ -7,7 +7,7 @@ import pandas as pd
 
 from dopamine_memento.messages import UserError
 from dopamine_memento.reports.study import Study
-from dopamine_memento.training.run_directory import SweepLayout, read_rows
+from dopamine_memento.training.run_directory import read_rows
 
 
 def load_results(
@@ -32,14 +32,7 @@ def load_results(
             "role": variant.role,
             "finished": run.finished,
         }
-        axes = {k: v for k, v in _choices(run.directory.path).items() if k not in {*own, *rows}}
+        others = {k: v for k, v in run.choices.items() if own.get(k, ...) != v}
+        axes = {f"axis_{k}" if k in {*own, *rows} else k: v for k, v in others.items()}
         tables.append(pd.DataFrame(own | axes, rows.index).join(rows))
     return pd.concat(tables, ignore_index=True)
-
-
-def _choices(run: Path) -> dict[str, object]:
-    """A sweep's point is a run, or the experiment around it."""
-    for point in (run.absolute(), run.absolute().parent):
-        if (layout := SweepLayout(point.parent)).record.exists():
-            return layout.choices().get(point.name, {})
-    return {}

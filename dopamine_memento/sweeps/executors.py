@@ -20,6 +20,7 @@ Futures = list[Future[str | None]]
 
 _ON_THE_CPU = {"JAX_PLATFORMS": "cpu"}
 _CONNECT_SECONDS = 10
+_SAVING_SECONDS = 600
 
 
 class Share(NamedTuple):
@@ -37,12 +38,15 @@ def share_out(
 
 
 @contextlib.contextmanager
-def on_this_machine(jobs: Sequence[Job], resources: Resources, num_gpus: int) -> Iterator[Futures]:
+def on_this_machine(
+    jobs: Sequence[Job], resources: Resources, num_gpus: int, num_runs: int
+) -> Iterator[Futures]:
+    """Shares are of `num_runs`, finished or not, so that a resumed run keeps its cores."""
     if resources.use_gpus and not num_gpus:
         raise UserError("Resources.use_gpus is set, but JAX finds no GPU here.")
     num_gpus = 0 if resources.use_gpus is False else num_gpus
     parallel_runs, cores = share_out(
-        len(jobs),
+        num_runs,
         max(job.memory_bytes for job in jobs),
         machine.usable_cores(),
         machine.usable_memory_bytes(),
@@ -102,10 +106,19 @@ def on_ray(jobs: Sequence[Job], resources: Resources, address: str) -> Iterator[
         say(f"Asking Ray's {len(nodes)} nodes for {cores} CPU and {use_gpus:d} GPU a run.")
         task = ray.remote(num_cpus=cores, num_gpus=int(use_gpus), max_retries=resources.retries)
         remote, variables = task(run_job), {} if use_gpus else _ON_THE_CPU
+        needs = {"CPU": cores, "GPU": int(use_gpus), "memory": max(j.memory_bytes for j in jobs)}
+        if not any(all(node.get(name, 0) >= needs[name] for name in needs) for node in nodes):
+            say(f"No node offers {needs}, so runs that need that will wait until one joins.")
         results = [
             remote.options(memory=int(job.memory_bytes)).remote(
                 job, cores, resources.retries, variables, None
             )
             for job in jobs
         ]
-        yield [result.future() for result in results]
+        try:
+            yield [result.future() for result in results]
+        finally:
+            # Leaving the cluster would kill the runs before they had saved.
+            for result in reversed(results):
+                ray.cancel(result)
+            ray.wait(results, num_returns=len(results), timeout=_SAVING_SECONDS)

@@ -87,6 +87,7 @@ class _Option(NamedTuple):
     choice: Any
     label: str
     statements: list[Statement]
+    direct: list[Statement]  # Those that it states itself, and does not include.
 
 
 def expand(files: Sequence[str | Path], bindings: Sequence[str]) -> Grid:
@@ -127,7 +128,7 @@ def _options(name: str, settings: Config, mention: Statement) -> Iterator[_Optio
         for value in values:
             is_plain = isinstance(value, str | int | float | None)
             statements = list(gin_files.parse_text(f"{axis.binding} = {value!r}"))
-            yield _Option(value if is_plain else repr(value), _label(value), statements)
+            yield _Option(value if is_plain else repr(value), _label(value), statements, statements)
     elif axis.groups and not (axis.binding or values):
         assert isinstance(mention, Binding)
         for group, lines in axis.groups.items():
@@ -135,7 +136,8 @@ def _options(name: str, settings: Config, mention: Statement) -> Iterator[_Optio
             parsed = [s for line in included for s in gin_files.parse_text(line, mention.beside)]
             if any(map(_configures_the_grid, parsed)):
                 raise UserError(f"The group {group!r} of {name}/Axis binds an Axis or Resources.")
-            yield _Option(group, _label(group), parsed)
+            direct = gin_files.parse([], [line for line in lines if not _is_file(line)])
+            yield _Option(group, _label(group), parsed, list(direct))
     else:
         raise UserError(f"{name}/Axis needs either a binding and values, or groups.")
 
@@ -159,7 +161,10 @@ def _point(chosen: Mapping[str, _Option], statements: Sequence[Statement]) -> Po
     name = ",".join(f"{_label(axis)}={option.label}" for axis, option in chosen.items())
     name = name if len(name) <= _MAX_NAME else _marked(name, _MAX_NAME, name)
     config = Config().add(statements)
+    meant = Config().add([*statements, *(s for option in chosen.values() for s in option.direct)])
     for key in config.bindings:
+        if config.bindings[key] != meant.bindings.get(key):
+            raise UserError(f"{name} would be misnamed: a later file or binding overrides {key}.")
         if key.scope and key.configurable in ("Sweep", "Resources"):
             raise UserError(f"{key} would have no effect: only an Axis takes a scope.")
     sweep = Sweep(**config.arguments("Sweep"))

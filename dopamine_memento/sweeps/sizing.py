@@ -18,7 +18,7 @@ from dopamine_memento.envs.pool import child_environment
 from dopamine_memento.experiment import plan_experiment
 from dopamine_memento.interfaces import Game
 from dopamine_memento.memento.inheritance import Memento
-from dopamine_memento.messages import UserError, exit_plainly
+from dopamine_memento.messages import UserError, cause_in, exit_plainly
 from dopamine_memento.replay.ring import step_bytes
 from dopamine_memento.sweeps.grid import Point
 from dopamine_memento.training import gin_files
@@ -56,8 +56,7 @@ def measure(points: Sequence[Point]) -> tuple[list[Needs], int]:
         env=child_environment(XLA_PYTHON_CLIENT_PREALLOCATE="false"),
     )
     if child.returncode:
-        cause = child.stderr.strip().rpartition("\n")[2].removeprefix("Error: ")
-        raise UserError(f"{cause or 'Building the runs failed.'}\n{child.stderr}")
+        raise UserError(f"{cause_in(child.stderr)}\n{child.stderr}")
     needs, num_gpus = json.loads(child.stdout.splitlines()[-1])
     return [Needs(*numbers) for numbers in needs], num_gpus
 

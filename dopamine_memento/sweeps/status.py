@@ -53,5 +53,5 @@ def _table(running: Sequence[Job], total: int, left: int, failed: int) -> Table:
     )
     table = Table("Run", "Latest", title=counts, title_justify="left", box=None, expand=True)
     for job in running:
-        table.add_row(Text(job.name), Text(job.last_words()))
+        table.add_row(Text(job.name), Text(job.log_tail().rpartition("\n")[2]))
     return table

@@ -55,7 +55,7 @@ def run_sweep(
         with (
             executors.on_ray(jobs, resources, ray_address)
             if ray_address
-            else executors.on_this_machine(jobs, resources, num_gpus)
+            else executors.on_this_machine(jobs, resources, num_gpus, len(points))
         ) as results:
             failures = status.follow(jobs, results, old_log_sizes)
     if failures:

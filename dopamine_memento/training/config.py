@@ -165,9 +165,12 @@ def _resolve(
             nearest = suggest(name, mentioned)
             raise UserError(f"The macro {name} would have no effect: nothing uses it.{nearest}")
     bindings = {key: _substitute(value, macros) for key, value in bindings.items()}
-    # A preset's sizes for its network go when another network takes that one's place.
-    replaced = referred - _referred_to(list(bindings.values()))
-    gone = {selector for selector in replaced if gin_files.module_of(selector).endswith(".torsos")}
+    # A preset's sizes go with the network that it named, unless a function may still call that.
+    networks = _referred_to([v for key, v in bindings.items() if key.parameter == "network"])
+    are_classes = all(inspect.isclass(gin_files.target_of(selector)) for selector in networks)
+    gone = {
+        s for s in referred - networks if are_classes and gin_files.module_of(s).endswith(".torsos")
+    }
     return imports, {k: v for k, v in bindings.items() if not (presets[k] and k.selector in gone)}
 
 

@@ -72,9 +72,14 @@ def parse_key(name: str | tuple[str, str, str]) -> Key:
     return Key(*gin_config.ParsedBindingKey.parse(name).scope_selector_arg)
 
 
+def target_of(selector: str) -> Any:
+    """The function or class behind a configurable."""
+    return gin_config._REGISTRY.get_match(selector).wrapped
+
+
 def module_of(selector: str) -> str:
     """The Python module that defines a configurable."""
-    return gin_config._REGISTRY[selector].wrapped.__module__
+    return target_of(selector).__module__
 
 
 def may_shape_the_environment(key: Key) -> bool:
@@ -85,7 +90,7 @@ def may_shape_the_environment(key: Key) -> bool:
 
 
 def parameters(selector: str) -> Mapping[str, inspect.Parameter]:
-    target = gin_config._REGISTRY.get_match(selector).wrapped
+    target = target_of(selector)
     return inspect.signature(target.__init__ if inspect.isclass(target) else target).parameters
 
 

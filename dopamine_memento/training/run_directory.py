@@ -208,6 +208,12 @@ class SweepLayout:
 _LAYOUTS = (ExperimentLayout, SweepLayout)
 
 
+def first_run(path: str | Path) -> Path:
+    """The run at `path`, or the parent of the experiment there."""
+    layout = ExperimentLayout(path)
+    return layout.stage(0).path if layout.record.exists() else layout.path
+
+
 def runs_in(path: Path) -> list[RunDirectory]:
     """The run at `path`, or the runs of the experiment there."""
     return [run for run in map(RunDirectory, [path, *sorted(path.iterdir())]) if run.exists]

@@ -13,7 +13,12 @@ from dopamine_memento.training.checkpoints import Checkpoint, Checkpoints
 from dopamine_memento.training.config import Config
 from dopamine_memento.training.progress import Progress
 from dopamine_memento.training.run_directory import RunDirectory, read_rows
-from dopamine_memento.training.setup import RESUMABLE_BINDINGS, RunSettings, Setup
+from dopamine_memento.training.setup import RESUMABLE_BINDINGS, RunSettings, Setup, create_runner
+
+
+def settings_of(config: Config) -> RunSettings:
+    with config.active():
+        return create_runner()
 
 
 class StoredRun:
@@ -46,6 +51,10 @@ class StoredRun:
 
     def is_longer_than(self, settings: RunSettings) -> bool:
         return bool(self.checkpoints.paths()) and self.progress().is_longer_than(settings)
+
+    def check_not_longer_than(self, config: Config) -> None:
+        if self.is_longer_than(settings_of(config)):
+            raise UserError(f"{self.directory.path} has already trained for longer than is asked.")
 
     def metrics(self) -> list[State]:
         return read_rows(self.directory.metrics)

@@ -1,0 +1,46 @@
+"""The process of one run of a sweep. `job.py` runs this as a module."""
+
+import os
+import platform
+import signal
+import sys
+import threading
+
+from dopamine_memento import storage
+from dopamine_memento.experiment import run_experiment
+from dopamine_memento.messages import exit_plainly, say
+from dopamine_memento.runs import train
+from dopamine_memento.training.config import Config
+from dopamine_memento.training.run_directory import RunDirectory, SweepLayout, locked, runs_in
+from dopamine_memento.training.stored_run import StoredRun
+
+# An earlier attempt, whose sweep has died, may still be saving.
+_LOCK_WAIT_SECONDS = 120
+
+
+def _stop_when_input_closes() -> None:
+    """That happens however the sweep ends, so no run outlives it."""
+    os.read(sys.stdin.fileno(), 1)
+    os.kill(os.getpid(), signal.SIGTERM)
+
+
+def _main(base_dir: str, name: str, command: str, drop_replay: str, digest: str) -> None:
+    threading.Thread(target=_stop_when_input_closes, daemon=True).start()
+    say(f"Starting on {platform.node()}, as process {os.getpid()}.")
+    layout = SweepLayout(base_dir)
+    directory, gin_files = layout.path / name, [layout.config(name)]
+    with locked(directory, _LOCK_WAIT_SECONDS):
+        layout.receipt(name).unlink(missing_ok=True)
+    if RunDirectory(directory).config.exists():
+        StoredRun(directory).check_not_longer_than(Config().extend(gin_files))
+    (train if command == "train" else run_experiment)(directory, gin_files)
+    with locked(directory):
+        for finished in runs_in(directory) if int(drop_replay) else ():
+            finished.drop_replay()
+        storage.write_text(layout.receipt(name), digest)
+
+
+if __name__ == "__main__":
+    sys.path.append(os.getcwd())
+    with exit_plainly():
+        _main(*sys.argv[1:])
