@@ -435,6 +435,9 @@ def test_each_learns_a_level_of_coinrun_across_a_resume(name, tmp_path):
     files = [f"procgen/{file}.gin" for file in (name, "small", "coinrun_check_cheap")]
     # A busy machine must not fail it, so its budget is in steps.
     bindings = ["Runner.time_budget_seconds = None"]
+    if name == "sac":  # At the paper's settings, entropy pays more than the coin for a long time.
+        bindings += ["SACAgent.initial_temperature = 0.002", "SACAgent.target_entropy_share = 0.7"]
+        bindings.append("ReplayBuffer.batch_size = 32")
     with pytest.raises(UserError, match="check has failed"):
         dm.train(tmp_path, files, [*bindings, "Runner.step_budget = 1000"])
     table = dm.train(tmp_path, files, [*bindings, "Runner.num_iterations = 12"])
