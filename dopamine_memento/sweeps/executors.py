@@ -103,7 +103,7 @@ def on_ray(jobs: Sequence[Job], resources: Resources, address: str) -> Iterator[
         use_gpus = bool(cores_a_gpu) if resources.use_gpus is None else resources.use_gpus
         fair_share = min(cores_a_gpu, default=1) if use_gpus else 1
         cores = resources.cores_per_run or max(1, int(fair_share))
-        say(f"Asking Ray's {len(nodes)} nodes for {cores} CPU and {use_gpus:d} GPU a run.")
+        say(f"Asking Ray for {cores} CPU and {use_gpus:d} GPU a run; nodes: {len(nodes)}.")
         task = ray.remote(num_cpus=cores, num_gpus=int(use_gpus), max_retries=resources.retries)
         remote, variables = task(run_job), {} if use_gpus else _ON_THE_CPU
         needs = {"CPU": cores, "GPU": int(use_gpus), "memory": max(j.memory_bytes for j in jobs)}

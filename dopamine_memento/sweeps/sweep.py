@@ -81,7 +81,7 @@ def _announce(layout: SweepLayout, table: pd.DataFrame) -> None:
     left = table[table["status"] != "finished"]
     existing = next(path for path in (layout.path, *layout.path.parents) if path.exists())
     say(
-        f"{len(table)} runs, {len(left)} of them unfinished. Those need about "
+        f"Unfinished runs: {len(left)} of {len(table)}. They need about "
         f"{left['memory_gb'].to_numpy().max(initial=0):.1f} GB of memory each at most, and "
         f"{left['disk_gb'].sum():,.1f} GB of disk in all; "
         f"{shutil.disk_usage(existing).free / 1e9:,.0f} GB are free."
