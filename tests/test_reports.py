@@ -118,8 +118,8 @@ def test_variants_are_compared_with_the_baseline(tmp_path):
         fake_run(tmp_path / name, "Breakout", [score] * length, settings=settings)
     medians = {c.title.split(" over ")[0]: c.median().value for c in compare(Study(tmp_path))}
     assert medians == {
-        "Rainbow (width=1, num_iterations=4)": 10,
-        "Rainbow (width=2, num_iterations=2)": 50,
+        "Rainbow (num_iterations=4)": 10,
+        "Rainbow (width=2)": 50,
     }
     study = Study(tmp_path, baseline=tmp_path / "wide")
     assert all(c.median().value < 0 and math.isnan(c.median().low) for c in compare(study))

@@ -28,7 +28,7 @@ def write_report(
     """Reports on the run, experiment or folder of them in `base_dir`, and returns the page.
 
     `baseline` is a run of the variant that the others are compared with. By default that is the
-    parent of the Memento runs, a sweep's first run, or the variant that others depart least from.
+    parent of the Memento runs, a sweep's first finished run, or the most central variant.
     `game_groups`, pairs of a weight and games, add a weighted mean to the normalised scores.
     """
     study = Study(base_dir, baseline)

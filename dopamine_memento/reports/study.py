@@ -157,7 +157,7 @@ class Study:
             return named
         parent_ids = {run.memento["parent_id"] for run in self.runs if run.memento}
         parents = [v for v in plain if any(run.manifest["id"] in parent_ids for run in v.runs)]
-        swept = {run.name: variant for variant in plain for run in variant.runs}
+        swept = {run.name: variant for variant in plain for run in variant.scored_runs}
         first = [swept[name] for name in SweepLayout(self.path).choices() if name in swept][:1]
         # Failing those, the variant from which the others depart least; of equals, the shortest.
         central = sorted(
