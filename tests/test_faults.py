@@ -26,6 +26,7 @@ from tests.helpers import (
     command_line,
     isolated,
     results,
+    run_python,
     task_bindings,
     wait_until,
 )
@@ -122,6 +123,26 @@ def test_sigterm_to_a_whole_job_saves_and_meanwhile_a_second_process_is_refused(
     assert "Saved at step" in process.communicate(timeout=120)[1] and process.returncode == 130
     assert StoredRun(tmp_path).progress().steps > 200
     assert_gone(job)
+
+
+SIGNAL_WITHIN_THE_HANDLER = """
+import signal, sys
+from dopamine_memento.training.stopping import stop_requests
+
+def signal_at_every_call(*event):
+    handler(signal.SIGTERM, None)
+
+with stop_requests() as is_asked_to_stop:
+    handler = signal.getsignal(signal.SIGTERM)
+    sys.setprofile(signal_at_every_call)
+    signal.raise_signal(signal.SIGTERM)
+    sys.setprofile(None)
+assert is_asked_to_stop()
+"""
+
+
+def test_a_signal_in_the_midst_of_another_does_not_deadlock():
+    run_python("-c", SIGNAL_WITHIN_THE_HANDLER, check=True, timeout=60)
 
 
 @gin.configurable

@@ -60,7 +60,8 @@ def test_a_notebook_runs_from_the_wheel_and_its_cells_can_run_twice(path, site, 
             cells += [nbformat.v4.new_code_cell(cell.source) for _ in range(2)]
     notebook.cells = cells
     client = NotebookClient(notebook, resources={"metadata": {"path": tmp_path}}, timeout=600)
-    client.execute(env=os.environ | {"PYTHONPATH": str(site)})
+    # If another test has imported envpool, that has chosen a backend that shows no plots.
+    client.execute(env=os.environ | {"PYTHONPATH": str(site), "MPLBACKEND": ""})
     shown = [output.get("data", {}) for cell in cells for output in cell.outputs]
     assert any("image/png" in data for data in shown)
     assert any("data:video/mp4;base64" in data.get("text/html", "") for data in shown)

@@ -26,9 +26,9 @@ def follow(jobs: Sequence[Job], results: Futures, old_log_sizes: Sequence[int]) 
     left = dict(zip(results, zip(jobs, old_log_sizes, strict=True), strict=True))
     failures: dict[str, str] = {}
     live = Live(console=console, transient=True, auto_refresh=False, redirect_stdout=False)
-    with stop_requests() as stop, live:
+    with stop_requests() as is_asked_to_stop, live:
         while left:
-            if stop.is_set():
+            if is_asked_to_stop():
                 console.print("Stopping; the runs save first. Run the same command to resume.")
                 raise KeyboardInterrupt
             for result in futures.wait(left, _REFRESH_SECONDS, futures.FIRST_COMPLETED).done:

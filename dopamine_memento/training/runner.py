@@ -58,7 +58,7 @@ class Runner:
             log = logs.Logs(self._directory, self._progress.iterations)
             resources.callback(log.close)
             self._rounds = resources.enter_context(contextlib.closing(self._open_rounds()))
-            self._stop = resources.enter_context(stop_requests())
+            self._is_asked_to_stop = resources.enter_context(stop_requests())
             self._bar = resources.enter_context(self._open_bar())
             while not self._progress.is_finished(self._settings):
                 self._run_iteration(log)
@@ -172,7 +172,7 @@ class Runner:
         return rows, logs.phase_metrics("eval", rows, steps, time.monotonic() - began)
 
     def _stop_if_asked(self) -> None:
-        if self._stop.is_set():
+        if self._is_asked_to_stop():
             self._save()
             say(f"Saved at step {self._progress.steps:,}. Run the same command again to resume.")
             raise KeyboardInterrupt
