@@ -125,7 +125,7 @@ def _check_directory(layout: ExperimentLayout, plan: Plan, begun: bool) -> None:
 
 
 def _train(directory: RunDirectory, config: Config) -> None:
-    """Skips a finished run, whose replay would take long to load."""
+    """Skips a finished run, whose replay would take long to load, if its weights are intact."""
     if directory.config.exists() and (run := StoredRun(directory.path)).checkpoints.paths():
         with run.restored() as (setup, checkpoint):
             finished = Progress.at(checkpoint).is_finished(setup.settings)

@@ -13,7 +13,8 @@ from dopamine_memento.memento import plateaus
 from dopamine_memento.memento.inheritance import Inheritance, Memento, inherit
 from dopamine_memento.messages import say
 from dopamine_memento.training.config import Config
-from dopamine_memento.training.run_directory import RunDirectory, locked, read_rows
+from dopamine_memento.training.log_reading import read_metrics
+from dopamine_memento.training.run_directory import RunDirectory, locked
 from dopamine_memento.training.runner import Runner
 from dopamine_memento.training.setup import Setup
 from dopamine_memento.training.stored_run import StoredRun
@@ -30,7 +31,7 @@ def train(
     directory = RunDirectory(base_dir)
     base = StoredRun(base_dir).config() if directory.exists and not gin_files else Config()
     train_with(directory, base.extend(gin_files, gin_bindings))
-    return pd.DataFrame(read_rows(directory.metrics))
+    return pd.DataFrame(read_metrics(directory))
 
 
 def train_with(directory: RunDirectory, config: Config) -> None:
@@ -46,7 +47,7 @@ def train_with(directory: RunDirectory, config: Config) -> None:
         inheritance = inherit(memento, parent, setup) if memento and parent else None
         if stored:
             stored.check_same_run(operative)
-            stored.check_checkpoints_remain()
+            stored.check_logs()
             if stored.is_longer_than(setup.settings):
                 say(f"{directory.path} has already trained for longer than that; nothing to do.")
                 return
@@ -65,10 +66,7 @@ def train_with(directory: RunDirectory, config: Config) -> None:
                 setup.weights = load_weights(directory.inherited / "weights", setup.weights)
             trackers = {plateaus.CHECKPOINT_PART: plateaus.PlateauTracker(directory.best_plateau)}
             Runner(setup, directory, trackers, start_states).run()
-            storage.write_json(
-                directory.manifest,
-                manifest | {"finished": True, "log_checksums": directory.log_checksums()},
-            )
+            storage.write_json(directory.manifest, manifest | {"finished": True})
 
 
 def _open_if_begun(directory: RunDirectory) -> StoredRun | None:
@@ -98,7 +96,6 @@ def _write_description(
         "seed": setup.settings.seed,
         "num_iterations": setup.settings.num_iterations,
         "finished": False,
-        "altered_logs": directory.altered_logs() if stored else [],
         "memento": inheritance.summary if inheritance else origin.get("memento"),
         "device": devices.describe_device(),
         "emulator": spec.emulator,

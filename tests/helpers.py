@@ -15,8 +15,9 @@ from dopamine_memento.envs.lane import LaneSettings
 from dopamine_memento.envs.pool import EnvPool
 from dopamine_memento.interfaces import Step
 from dopamine_memento.training.config import Config
+from dopamine_memento.training.log_reading import read_metrics, read_rows
 from dopamine_memento.training.loop import train_rounds
-from dopamine_memento.training.run_directory import RunDirectory, read_rows
+from dopamine_memento.training.run_directory import RunDirectory
 from dopamine_memento.training.setup import Setup
 
 ROOT = Path(__file__).parents[1]
@@ -118,7 +119,7 @@ def results(path):
     directory = RunDirectory(path)
     metrics = [
         {key: value for key, value in row.items() if "second" not in key}
-        for row in read_rows(directory.metrics)
+        for row in read_metrics(directory)
     ]
     return metrics, read_rows(directory.episodes)
 

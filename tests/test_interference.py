@@ -19,7 +19,7 @@ from dopamine_memento.interference.sources import StoredSources
 from dopamine_memento.launchers import main
 from dopamine_memento.losses.categorical import CategoricalLoss
 from dopamine_memento.reports.findings import interference_verdict
-from dopamine_memento.training.run_directory import read_rows
+from dopamine_memento.training.log_reading import read_rows
 from dopamine_memento.training.stored_run import StoredRun
 from tests.helpers import command_line, fingerprint, task_bindings
 

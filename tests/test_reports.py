@@ -97,6 +97,12 @@ def test_the_page_is_truthful_self_contained_and_keeps_names_as_text(suite):
     assert "'=empty" in pd.read_csv(suite / "report_files/runs.csv")["Run"].tolist()
 
 
+def test_another_tools_sweep_file_above_the_runs_is_no_obstacle(tmp_path):
+    (tmp_path / "sweep.json").write_text('{"method": "bayes"}')
+    fake_run(tmp_path / "runs/a", "Pong", [1, 2])
+    assert len(Study(tmp_path).runs) == len(Study(tmp_path / "runs/a").runs) == 1
+
+
 def test_a_report_replaces_only_its_own_files(tmp_path):
     fake_run(run := tmp_path / "run", "Pong", [1, 2])
     write_report(run)

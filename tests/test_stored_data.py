@@ -15,8 +15,11 @@ from dopamine_memento import UserError, storage
 from dopamine_memento.envs import snapshots
 from dopamine_memento.reports import contents
 from dopamine_memento.reports.comparisons import compare
+from dopamine_memento.reports.results import Run
 from dopamine_memento.reports.study import Study
 from dopamine_memento.training.config import Config
+from dopamine_memento.training.log_reading import read_metrics, read_rows
+from dopamine_memento.training.run_directory import RunDirectory
 from tests.helpers import ROOT, fingerprint, results
 
 STORED = sorted(ROOT.glob("tests/stored/format_*"))
@@ -36,7 +39,7 @@ def test_every_stored_format_opens_resumes_and_is_reported_on(stored, tmp_path):
         dm.train(root / name, [], ["Runner.num_iterations = 2"])
         first, second = results(root / name)[0]
         assert first == results(stored / name)[0][0] and second["updates"] > first["updates"] > 0
-    assert not Study(root).warnings and len(dm.load_results(root)) == 1 + 2 + 2 + 2
+    assert len(dm.load_results(root)) == 1 + 2 + 2 + 2
 
 
 def test_a_newer_format_is_refused_everywhere(tmp_path, monkeypatch):
@@ -94,13 +97,19 @@ def test_a_damaged_snapshot_is_refused_or_is_the_same(scratch, content):
         np.testing.assert_equal(vars(snapshots.load(path)), original)
 
 
-@pytest.mark.parametrize("log", ["metrics", "episodes"])
+@pytest.mark.parametrize("log", ["metrics", "episodes", "sampling", "checksums"])
+@settings(max_examples=200)
 @given(data=st.data())
-def test_a_damaged_log_is_refused_flagged_or_the_same(scratch, log, data):
-    path = scratch / f"parent/{log}.jsonl"
+def test_a_damaged_log_is_refused_or_gives_no_wrong_row(scratch, log, data):
+    directory = RunDirectory(scratch / "continued_1")
+    path = getattr(directory, log)
+    original = {each: read_rows(each) for each in directory.logs}
     with holding(path, data.draw(damaged(path.read_bytes()))):
-        found = dm.load_results(scratch / "parent", log)
-        assert Study(scratch / "parent").warnings or found.equals(dm.load_results(PARENT, log))
+        run = Run(directory.path)
+        assert run.finished or (log == "metrics" and len(run.metrics) < len(original[path]))
+        for each, rows in original.items():
+            found = read_rows(each)
+            assert found == (rows if run.finished else rows[: len(found)])
 
 
 @pytest.mark.parametrize("name", ["experiment.json", "memento_1/manifest.json"])
@@ -111,12 +120,32 @@ def test_a_damaged_record_is_refused_or_can_be_described(scratch, name, data):
         assert contents.opening(study, compare(study))
 
 
-def test_a_changed_digit_is_flagged_for_good_but_windows_line_endings_are_not(tmp_path):
+def test_a_changed_digit_is_refused_until_it_is_owned_but_windows_line_endings_are_not(tmp_path):
     run = shutil.copytree(NEWEST / "ppg", tmp_path / "run")
     for path in run.glob("*.json*"):
         path.write_bytes(codecs.BOM_UTF8 + path.read_bytes().replace(b"\n", b"\r\n"))
-    assert not Study(run).warnings and results(run) == results(NEWEST / "ppg")
+    assert results(run) == results(NEWEST / "ppg")
     episodes = run / "episodes.jsonl"
     episodes.write_bytes(episodes.read_bytes().replace(b'"return": 1', b'"return": 7', 1))
-    dm.train(run)
-    assert "cannot be trusted: episodes.jsonl changed" in dm.write_report(run).read_text()
+    before = fingerprint(run)
+    for open_it in (dm.train, dm.write_report, dm.load_results):
+        with pytest.raises(UserError, match=r"episodes\.jsonl is not as the run wrote it"):
+            open_it(run)
+    assert fingerprint(run) == before
+    (run / "checksums.jsonl").unlink()
+    dm.train(run, [], ["Runner.num_iterations = 2"])
+    assert 7 in dm.load_results(run, "episodes")["return"].tolist()
+    episodes.write_bytes(episodes.read_bytes().replace(b'"return": 7', b'"return": 1'))
+    with pytest.raises(UserError, match="not as the run wrote it"):
+        dm.load_results(run)
+
+
+def test_logs_cut_off_anywhere_in_their_writing_are_intact(tmp_path):
+    run = RunDirectory(shutil.copytree(NEWEST / "experiment/continued_1", tmp_path / "run"))
+    whole = {log: log.read_bytes() for log in (run.checksums, *reversed(run.logs))}
+    for log in whole:
+        log.write_bytes((PARENT / log.name).read_bytes())
+    for log, content in whole.items():
+        for size in range(log.stat().st_size, len(content) + 1):
+            log.write_bytes(content[:size])
+            assert len(read_metrics(run)) == 1 + (log == run.metrics and size >= len(content) - 1)

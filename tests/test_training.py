@@ -9,7 +9,8 @@ import pytest
 from dopamine_memento import UserError, evaluate, train
 from dopamine_memento.agents.value_agent import ValueAgent
 from dopamine_memento.training.evaluation import play_episodes
-from dopamine_memento.training.run_directory import final_score, locked
+from dopamine_memento.training.log_reading import final_score
+from dopamine_memento.training.run_directory import locked
 from tests.helpers import (
     SMALL_RAINBOW,
     TINY_ATARI,

@@ -15,8 +15,9 @@ from dopamine_memento.memento.start_states import SELECTORS, Selector
 from dopamine_memento.messages import UserError
 from dopamine_memento.training.checkpoints import Checkpoint
 from dopamine_memento.training.evaluation import play_episodes
+from dopamine_memento.training.log_reading import final_score
 from dopamine_memento.training.progress import Progress
-from dopamine_memento.training.run_directory import RunDirectory, final_score
+from dopamine_memento.training.run_directory import RunDirectory
 from dopamine_memento.training.setup import Setup, Stream
 from dopamine_memento.training.stored_run import StoredRun
 from dopamine_memento.training.weights import save_weights

@@ -75,7 +75,7 @@ def opening(study: Study, comparisons: Sequence[Comparison]) -> list[str]:
                 f"A time budget cut {_count(short, 'run')} short. The comparisons include such "
                 "runs, though they trained for fewer steps; the table of runs names them."
             )
-    return study.warnings + paragraphs + _describe_interference(study)
+    return paragraphs + _describe_interference(study)
 
 
 def _describe_stalls(study: Study) -> Iterator[str]:

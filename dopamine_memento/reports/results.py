@@ -1,23 +1,19 @@
 """Runs and experiments, as read from their directories."""
 
+import dataclasses
 import functools
 import re
+from collections.abc import Callable
 from pathlib import Path
 
 import pandas as pd
 
-from dopamine_memento import storage
 from dopamine_memento.envs import snapshots
 from dopamine_memento.interfaces import Snapshot, State
 from dopamine_memento.reports import statistics
 from dopamine_memento.training import records
-from dopamine_memento.training.run_directory import (
-    ExperimentLayout,
-    RunDirectory,
-    SweepLayout,
-    final_score,
-    read_rows,
-)
+from dopamine_memento.training.log_reading import final_score, read_metrics
+from dopamine_memento.training.run_directory import ExperimentLayout, RunDirectory
 
 # Present in every table of metrics, even one without rows.
 _COLUMNS = ["iteration", "agent_steps", "frames"]
@@ -32,9 +28,7 @@ class Run:
         self.game: str = self.manifest["game"]
         self.memento: State | None = self.manifest["memento"]
         self.frames_before: int = self.memento["frames_before"] if self.memento else 0
-        rows = read_rows(self.directory.metrics)
-        if [row["iteration"] for row in rows] != list(range(len(rows))):
-            raise storage.DamagedFileError(self.directory.metrics, "an iteration is out of place")
+        rows = read_metrics(self.directory)
         self.score = final_score(rows)
         self.metrics = table = pd.DataFrame(rows)
         table[_COLUMNS] = table.reindex(columns=_COLUMNS).astype(float)
@@ -80,15 +74,6 @@ class Run:
         }
 
     @functools.cached_property
-    def choices(self) -> State:
-        """By axis, if it or the experiment around it is a run of a sweep."""
-        path = self.directory.path.absolute()
-        for point in (path, path.parent):
-            if choices := SweepLayout(point.parent).choices().get(point.name):
-                return choices
-        return {}
-
-    @functools.cached_property
     def interference(self) -> State | None:
         path = self.directory.interference
         return records.read(path, records.Measurement) if path.exists() else None
@@ -103,15 +88,15 @@ class Run:
         return statistics.trend(self.metrics["train_average_return"].to_numpy())
 
 
+@dataclasses.dataclass(frozen=True)
 class Stage:
     """A Memento agent with its controls. `returns` holds each one's fresh episodes, by name."""
 
-    def __init__(self, layout: ExperimentLayout, number: int, returns: State) -> None:
-        self.number = number
-        self.parent = Run(layout.stage(number - 1).path)
-        self.memento = Run(layout.stage(number).path)
-        self.continued = Run(layout.continued(number).path)
-        self.returns: dict[str, list[float] | None] = returns
+    number: int
+    parent: Run
+    memento: Run
+    continued: Run
+    returns: dict[str, list[float] | None]
 
     def gain(self, over: str, of: str = "memento") -> statistics.Estimate | None:
         these, those = self.returns[of], self.returns[over]
@@ -121,12 +106,14 @@ class Stage:
 class ExperimentResult:
     """`stages` lists the Memento stages that have been scored."""
 
-    def __init__(self, path: str | Path) -> None:
+    def __init__(self, path: str | Path, read_run: Callable[[Path], Run] = Run) -> None:
         self.layout = layout = ExperimentLayout(path)
         record = layout.read_record()
-        self.stages = [
-            Stage(layout, number, scores["returns"])
-            for number, scores in enumerate(record["scores"], 1)
-        ]
+        self.parent = parent = read_run(layout.stage(0).path)
+        self.stages: list[Stage] = []
+        for number, scores in enumerate(record["scores"], 1):
+            memento = read_run(layout.stage(number).path)
+            continued = read_run(layout.continued(number).path)
+            self.stages.append(Stage(number, parent, memento, continued, scores["returns"]))
+            parent = memento
         self.finished = len(self.stages) == record["num_stages"]
-        self.parent = Run(layout.stage(0).path)

@@ -7,7 +7,8 @@ import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from dopamine_memento.messages import UserError, say
+from dopamine_memento.interfaces import State
+from dopamine_memento.messages import UserError
 from dopamine_memento.reports.results import ExperimentResult, Run
 from dopamine_memento.training.run_directory import ExperimentLayout, RunDirectory, SweepLayout
 
@@ -36,6 +37,8 @@ class Variant:
     settings: dict[str, str]
     runs: list[Run]
     label: str = ""
+    # What all its runs chose on the axes of their sweep.
+    choices: State = dataclasses.field(default_factory=dict)
 
     @functools.cached_property
     def originals(self) -> list[Run]:
@@ -50,12 +53,6 @@ class Variant:
     def scored_runs(self) -> list[Run]:
         """An unfinished run's last tenth does not compare with a finished one's."""
         return [run for run in self.originals if run.finished and run.score is not None]
-
-    @functools.cached_property
-    def choices(self) -> dict[str, object]:
-        """What all its runs chose on the axes of their sweep."""
-        first, *others = (run.choices for run in self.runs)
-        return {a: c for a, c in first.items() if all(other.get(a) == c for other in others)}
 
     def distance(self, other: "Variant") -> int:
         return len(self.settings.items() ^ other.settings.items())
@@ -74,6 +71,8 @@ class Study:
         # A continued parent, by the run that it was forked from.
         self.forked_from: dict[Run, Run] = {}
         self._extra_iterations: dict[Run, str] = {}
+        self._read_run = functools.cache(Run)
+        self._sweeps: dict[Path, dict[str, State]] = {}
         for path in _discover(self.path):
             if ExperimentLayout(path).record.exists():
                 self._add_experiment(path)
@@ -81,14 +80,6 @@ class Study:
                 self._add_run(path)
         if not self.runs:
             raise UserError(f"There is no run in or below {self.path}.")
-        self.warnings = [
-            f"The numbers of {run.name} cannot be trusted: {' and '.join(altered)} changed after "
-            "the run had finished."
-            for run in self.runs
-            if (altered := run.directory.altered_logs())
-        ]
-        for warning in self.warnings:
-            say(warning)
         self._by_id = {r.manifest["id"]: r for r in self.runs if r not in self.forked_from}
         self.variants = self._group()
         self.variant_of = {run: variant for variant in self.variants for run in variant.runs}
@@ -102,8 +93,18 @@ class Study:
             first.setdefault((run.game, self.variants.index(self.variant_of[run])), run)
         return [first[key] for key in sorted(first, key=lambda key: key[::-1])][:limit]
 
+    def choices(self, run: Run) -> State:
+        """By axis, if the run or the experiment around it is of a sweep."""
+        path = run.directory.path.absolute()
+        for point in (path, path.parent):
+            if (sweep := SweepLayout(point.parent)).has_run(point.name):
+                if sweep.path not in self._sweeps:
+                    self._sweeps[sweep.path] = sweep.choices()
+                return self._sweeps[sweep.path].get(point.name, {})
+        return {}
+
     def _add_run(self, path: Path) -> Run:
-        run = Run(path)
+        run = self._read_run(path)
         if path != self.path:
             run.name = path.relative_to(self.path).as_posix()
         self.runs.append(run)
@@ -122,7 +123,7 @@ class Study:
                 length = memento.read_manifest()["num_iterations"] if memento.exists else None
                 self._extra_iterations[fork] = str(length)
         if number:
-            self.experiments.append(ExperimentResult(path))
+            self.experiments.append(ExperimentResult(path, self._read_run))
 
     def _settings(self, run: Run) -> dict[str, str]:
         """What makes a run's variant: its own settings, and how its parent's differ from them."""
@@ -142,7 +143,10 @@ class Study:
             role = f"{role} continued".strip() if run in self.forked_from else role
             agent, settings = _agent_name(run), self._settings(run)
             key = (agent, role, *sorted(settings.items()))
-            variants.setdefault(key, Variant(agent, role, settings, [])).runs.append(run)
+            choices = self.choices(run)
+            variant = variants.setdefault(key, Variant(agent, role, settings, [], choices=choices))
+            variant.runs.append(run)
+            variant.choices = {a: c for a, c in variant.choices.items() if choices.get(a) == c}
         ordered = sorted(variants.values(), key=lambda v: (bool(v.role), v.agent, v.role))
         _label(ordered)
         return ordered
@@ -158,7 +162,8 @@ class Study:
         parent_ids = {run.memento["parent_id"] for run in self.runs if run.memento}
         parents = [v for v in plain if any(run.manifest["id"] in parent_ids for run in v.runs)]
         swept = {run.name: variant for variant in plain for run in variant.scored_runs}
-        first = [swept[name] for name in SweepLayout(self.path).choices() if name in swept][:1]
+        order = self._sweeps.get(self.path.absolute(), {})
+        first = [swept[name] for name in order if name in swept][:1]
         # Failing those, the variant from which the others depart least; of equals, the shortest.
         central = sorted(
             plain, key=lambda v: (sum(map(v.distance, plain)), v.runs[0].manifest["num_iterations"])

@@ -7,7 +7,7 @@ import pandas as pd
 
 from dopamine_memento.messages import UserError
 from dopamine_memento.reports.study import Study
-from dopamine_memento.training.run_directory import read_rows
+from dopamine_memento.training.log_reading import read_rows
 
 
 def load_results(
@@ -32,7 +32,7 @@ def load_results(
             "role": variant.role,
             "finished": run.finished,
         }
-        others = {k: v for k, v in run.choices.items() if own.get(k, ...) != v}
+        others = {k: v for k, v in study.choices(run).items() if own.get(k, ...) != v}
         axes = {f"axis_{k}" if k in {*own, *rows} else k: v for k, v in others.items()}
         tables.append(pd.DataFrame(own | axes, rows.index).join(rows))
     return pd.concat(tables, ignore_index=True)

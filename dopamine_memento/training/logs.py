@@ -3,7 +3,7 @@
 import json
 import statistics
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,8 @@ from tensorboardX.summary import scalar
 
 from dopamine_memento import storage
 from dopamine_memento.interfaces import Episode, State
-from dopamine_memento.training.run_directory import RunDirectory, read_rows
+from dopamine_memento.training.log_reading import checksum, read_metrics, read_rows
+from dopamine_memento.training.run_directory import RunDirectory
 
 _DOPAMINE_TAGS = {
     "episodes": "NumEpisodes",
@@ -51,30 +52,34 @@ def phase_metrics(phase: str, episodes: Sequence[State], steps: int, seconds: fl
     return {f"{phase}_{name}": value for name, value in metrics.items()}
 
 
-def _to_lines(rows: Sequence[State]) -> str:
-    return "".join(json.dumps(row, allow_nan=False) + "\n" for row in rows)
+def _to_lines(rows: Iterable[State]) -> bytes:
+    return "".join(json.dumps(row, allow_nan=False) + "\n" for row in rows).encode()
 
 
-def _append(path: Path, rows: Sequence[State]) -> None:
-    with path.open("a") as file:
-        file.write(_to_lines(rows))
+def _append(path: Path, lines: bytes) -> None:
+    with path.open("ab") as file:
+        file.write(lines)
     storage.sync(path)
 
 
 class Logs:
-    """Logs are written before their checkpoint, so a resume drops the rows that it will redo."""
+    """Logs are written before their checkpoint, so a resume drops the rows that it will redo.
+
+    An iteration's checksums come first and its metrics last, so a kill never looks like damage.
+    """
 
     def __init__(self, directory: RunDirectory, iterations_done: int) -> None:
         self._directory = directory
-        kept = {
-            path: [row for row in read_rows(path) if row["iteration"] < iterations_done]
-            for path in (directory.metrics, directory.episodes, directory.sampling)
-        }
-        if [row["iteration"] for row in kept[directory.metrics]] != list(range(iterations_done)):
+        if len(read_metrics(directory)) < iterations_done:
             reason = f"the checkpoint expects a row for each of {iterations_done} iterations"
             raise storage.DamagedFileError(directory.metrics, reason)
-        for path, rows in kept.items():
-            storage.write_text(path, _to_lines(rows))
+        kept = {
+            path: _to_lines(row for row in read_rows(path) if row["iteration"] < iterations_done)
+            for path in (*directory.logs, directory.checksums)
+        }
+        for path, lines in kept.items():
+            storage.write_text(path, lines.decode())
+        self._checksums = {log.stem: checksum(kept[log]) for log in directory.logs}
         # SummaryWriter's thread would die on a full disk, and leave the run waiting for it.
         directory.tensorboard.mkdir(exist_ok=True)
         self._events = EventsWriter(str(directory.tensorboard.absolute() / "events"))
@@ -82,13 +87,19 @@ class Logs:
         self._write_event(iterations_done, session_log=SessionLog(status=SessionLog.START))
 
     def write(self, metrics: State, episodes: Sequence[State], sampling: State | None) -> None:
-        _append(self._directory.episodes, episodes)
-        if sampling:
-            _append(
-                self._directory.sampling,
-                [{k: metrics[k] for k in ("iteration", "frames")} | sampling],
-            )
-        _append(self._directory.metrics, [metrics])
+        directory, when = self._directory, {key: metrics[key] for key in ("iteration", "frames")}
+        new = {
+            directory.episodes: _to_lines(episodes),
+            directory.sampling: _to_lines([when | sampling] if sampling else []),
+            directory.metrics: _to_lines([metrics]),
+        }
+        for log, lines in new.items():
+            self._checksums[log.stem] = checksum(lines, self._checksums[log.stem])
+        _append(
+            directory.checksums, _to_lines([{"iteration": when["iteration"]} | self._checksums])
+        )
+        for log, lines in new.items():
+            _append(log, lines)
         for key, value in metrics.items():
             phase, _, name = key.partition("_")
             if phase in ("train", "eval") and value is not None:

@@ -2,15 +2,18 @@
 
 import functools
 from pathlib import Path
-from typing import Any, NotRequired
+from typing import Annotated, Any, NotRequired
 
 import pydantic
+from annotated_types import Len
 from typing_extensions import TypedDict
 
 from dopamine_memento import storage
 from dopamine_memento.interfaces import State
 
 _Numbers = list[float | None]
+_Pair = Annotated[list[float], Len(2, 2)]
+_Checksum = Annotated[list[int], Len(2, 2)]
 
 
 class _Origin(TypedDict):
@@ -50,8 +53,15 @@ EpisodeRow = TypedDict("EpisodeRow", {"phase": str, "iteration": int, "return": 
 class SamplingRow(TypedDict):
     iteration: int
     frames: int
-    sampled: list[tuple[float, int]]
-    stored: list[tuple[float, int]]
+    sampled: list[_Pair]
+    stored: list[_Pair]
+
+
+class ChecksumsRow(TypedDict):
+    iteration: int
+    metrics: _Checksum
+    episodes: _Checksum
+    sampling: _Checksum
 
 
 class _Returns(TypedDict):
@@ -88,17 +98,19 @@ def _adapter(shape: type) -> pydantic.TypeAdapter[Any]:
     return pydantic.TypeAdapter(shape)
 
 
-def fault_in(text: bytes, shape: type) -> str | None:
+def check(content: Any, shape: type) -> State:
+    """Returns `content` as it is, or raises a `ValueError` that names its first fault."""
     try:
-        _adapter(shape).validate_json(text, strict=True)
+        _adapter(shape).validate_python(content, strict=True)
     except pydantic.ValidationError as error:
         first = error.errors()[0]
-        return f"{'.'.join(map(str, first['loc']))}: {first['msg']}".removeprefix(": ")
-    return None
+        fault = f"{'.'.join(map(str, first['loc']))}: {first['msg']}"
+        raise ValueError(fault.removeprefix(": ")) from None
+    return content
 
 
 def read(path: Path, shape: type) -> State:
-    content = storage.read_json(path)
-    if fault := fault_in(storage.without_mark(path.read_bytes()), shape):
-        raise storage.DamagedFileError(path, fault)
-    return content
+    try:
+        return check(storage.read_json(path), shape)
+    except ValueError as fault:
+        raise storage.DamagedFileError(path, fault) from None

@@ -1,12 +1,8 @@
-"""The files of a run or an experiment, and reading them back. Nothing here imports JAX."""
+"""Where a run, an experiment and a sweep keep their files. Nothing here imports JAX."""
 
 import contextlib
-import json
-import math
 import shutil
-import statistics
-import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import filelock
@@ -18,38 +14,6 @@ from dopamine_memento.training import records
 
 EXPERIENCE = "experience"  # The folder of replay, among the checkpoints.
 _DROPPED = "replay_dropped"
-_ROW_SHAPES = {
-    "metrics": records.MetricsRow,
-    "episodes": records.EpisodeRow,
-    "sampling": records.SamplingRow,
-}
-
-
-def read_rows(path: Path) -> list[State]:
-    """The rows of a run's log, less a last one that a kill cut short."""
-    if not path.exists():
-        return []
-    lines = storage.without_mark(path.read_bytes()).split(b"\n")
-    rows = []
-    for number, line in enumerate(lines, 1):
-        if not line.strip():
-            continue
-        if not (fault := records.fault_in(line, _ROW_SHAPES[path.stem])):
-            rows.append(json.loads(line))
-        elif number < len(lines):
-            raise storage.DamagedFileError(path, f"line {number}: {fault}")
-    return rows
-
-
-def final_score(metrics: Sequence[State]) -> float | None:
-    """A run's score: its mean training return over the last tenth of its iterations."""
-    if len(metrics) > 1 and "ended_by" in metrics[-1]:
-        ends = [0, *(row["agent_steps"] for row in metrics)]
-        # A budget can leave a stub of an iteration, whose few episodes must not count as much.
-        metrics = metrics[:-1] if ends[-1] - ends[-2] < ends[1] / 2 else metrics
-    tail = metrics[len(metrics) - math.ceil(len(metrics) / 10) :]
-    returns = [r["train_average_return"] for r in tail if r["train_average_return"] is not None]
-    return statistics.fmean(returns) if returns else None
 
 
 def check_unclaimed(directory: Path, paths: Iterable[Path]) -> None:
@@ -87,6 +51,7 @@ class RunDirectory:
         self.metrics = self.path / "metrics.jsonl"
         self.episodes = self.path / "episodes.jsonl"
         self.sampling = self.path / "sampling.jsonl"
+        self.checksums = self.path / "checksums.jsonl"
         self.interference = self.path / "interference.json"
         self.tensorboard = self.path / "tensorboard"
         self.checkpoints = self.path / "checkpoints"
@@ -97,6 +62,10 @@ class RunDirectory:
     @property
     def exists(self) -> bool:
         return self.manifest.is_file()
+
+    @property
+    def logs(self) -> tuple[Path, ...]:
+        return self.metrics, self.episodes, self.sampling
 
     def check_unclaimed(self) -> None:
         own = [path for path in vars(self).values() if path != self.path]
@@ -109,18 +78,6 @@ class RunDirectory:
         if storage.read_json(self.manifest).get("library") != "dopamine_memento":
             raise UserError(f"{self.manifest} was not written by dopamine_memento.")
         return records.read(self.manifest, records.Manifest)
-
-    def log_checksums(self) -> dict[str, int]:
-        """Blind to line endings and to a byte-order mark."""
-        logs = filter(Path.exists, (self.metrics, self.episodes, self.sampling))
-        texts = {log.name: storage.without_mark(log.read_bytes()) for log in logs}
-        return {name: zlib.crc32(b"".join(text.split())) for name, text in texts.items()}
-
-    def altered_logs(self) -> list[str]:
-        """Those that have changed since the run last finished, or had before it was extended."""
-        manifest = self.read_manifest()
-        changed = manifest.get("log_checksums", {}).items() - self.log_checksums().items()
-        return sorted({*manifest.get("altered_logs", []), *dict(changed)})
 
     @property
     def replay_was_dropped(self) -> bool:
@@ -187,6 +144,10 @@ class SweepLayout:
             others = [RunDirectory(self.path).manifest, ExperimentLayout(self.path).record]
             check_unclaimed(self.path, [self.jobs, *others])
         self.choices()
+
+    def has_run(self, name: str) -> bool:
+        """Other tools write a `sweep.json` too, so that alone is no sign."""
+        return self.config(name).exists() or self.receipt(name).exists()
 
     def choices(self) -> dict[str, State]:
         """By run, and then by axis."""

@@ -13,10 +13,11 @@ from dopamine_memento.messages import say
 from dopamine_memento.training import logs
 from dopamine_memento.training.checkpoints import Checkpoint, Checkpoints
 from dopamine_memento.training.evaluation import play_rounds
+from dopamine_memento.training.log_reading import read_metrics
 from dopamine_memento.training.loop import Rounds, train_rounds
 from dopamine_memento.training.profiling import profiled
 from dopamine_memento.training.progress import Progress
-from dopamine_memento.training.run_directory import RunDirectory, read_rows
+from dopamine_memento.training.run_directory import RunDirectory
 from dopamine_memento.training.setup import Setup, Stream
 from dopamine_memento.training.stopping import stop_requests
 from dopamine_memento.training.weights import save_weights
@@ -66,7 +67,7 @@ class Runner:
         if not self._setup.agent.updates:
             say("The run ended before the agent's first update.")
         if self._setup.check:
-            say(self._setup.check.verdict(read_rows(self._directory.metrics)[-1]))
+            say(self._setup.check.verdict(read_metrics(self._directory)[-1]))
 
     @property
     def _parts(self) -> dict[str, Stateful]:

@@ -11,8 +11,9 @@ from dopamine_memento.interfaces import Snapshot, State
 from dopamine_memento.messages import UserError
 from dopamine_memento.training.checkpoints import Checkpoint, Checkpoints
 from dopamine_memento.training.config import Config
+from dopamine_memento.training.log_reading import read_metrics
 from dopamine_memento.training.progress import Progress
-from dopamine_memento.training.run_directory import RunDirectory, read_rows
+from dopamine_memento.training.run_directory import RunDirectory
 from dopamine_memento.training.setup import RESUMABLE_BINDINGS, RunSettings, Setup, create_runner
 
 
@@ -44,9 +45,10 @@ class StoredRun:
                 f"{'; '.join(differences)}. Use a new base_dir."
             )
 
-    def check_checkpoints_remain(self) -> None:
-        """Only a run that was killed before its first checkpoint may begin again."""
-        if not self.checkpoints.paths() and (self.manifest["finished"] or len(self.metrics()) > 1):
+    def check_logs(self) -> None:
+        """They must be intact. Only a run killed before its first checkpoint may begin again."""
+        has_gone_on = len(self.metrics()) > 1 or self.manifest["finished"]
+        if has_gone_on and not self.checkpoints.paths():
             raise UserError(f"{self.directory.path} has logs, but its checkpoints are missing.")
 
     def is_longer_than(self, settings: RunSettings) -> bool:
@@ -57,7 +59,7 @@ class StoredRun:
             raise UserError(f"{self.directory.path} has already trained for longer than is asked.")
 
     def metrics(self) -> list[State]:
-        return read_rows(self.directory.metrics)
+        return read_metrics(self.directory)
 
     def progress(self) -> Progress:
         return self.checkpoints.read_newest(Progress.at)
