@@ -5,6 +5,7 @@ import pytest
 from dopamine_memento import UserError
 from dopamine_memento.launchers import main
 from dopamine_memento.launchers.commands import COMMANDS
+from dopamine_memento.messages import cause_in
 from tests.helpers import command_line, results, run_python, task_bindings
 
 
@@ -74,3 +75,8 @@ def test_help_is_short(name, capsys):
 def test_bad_command_lines(arguments, message):
     with pytest.raises(UserError, match=message):
         main.run(arguments)
+
+
+def test_a_failures_cause_is_found_above_jaxs_note_on_its_frames():
+    code = "import jax; jax.jit(lambda x: 1 / 0)(1)"
+    assert cause_in(run_python("-c", code).stderr) == "ZeroDivisionError: division by zero"

@@ -258,7 +258,11 @@ def test_contexts_from_clipped_rewards_are_labelled(tmp_path, capsys):
     ]
     dm.train(tmp_path / "run", SMALL_RAINBOW, [*TINY_ATARI, *pong])
     dataset = f"Interference.dataset = '{prepared_rlu(tmp_path)[0]}'"
+    for name in ("interference.json", "interference.replaced.json"):
+        (tmp_path / "run" / name).write_text(name)
     main.run(command_line("interference", tmp_path / "run", [], [*QUICK, dataset]))
+    kept = {path.read_text() for path in tmp_path.glob("run/interference.replaced*")}
+    assert kept == {"interference.json", "interference.replaced.json"}
     assert "not game scores" in capsys.readouterr().out
     assert "score of clipped rewards" in dm.write_report(tmp_path / "run").read_text()
 

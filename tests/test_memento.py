@@ -142,6 +142,9 @@ def test_a_bad_parent_stops_the_run_before_anything_is_written(parent, tmp_path)
         with pytest.raises(UserError, match=f"^Memento.parent_dir: .*{cause}"):
             launch(tmp_path / "child", directory, *bindings)
         assert not (tmp_path / "child").exists()
+    constant = ["JaxDQNAgent.epsilon_fn = @identity_epsilon", "Memento.restart_exploration = False"]
+    with pytest.raises(UserError, match="epsilon is constant"):
+        launch(tmp_path / "child", parent, *constant)
     before = fingerprint(parent)
     with pytest.raises(UserError, match="another configuration"):
         launch(parent, parent)

@@ -97,6 +97,20 @@ def test_the_page_is_truthful_self_contained_and_keeps_names_as_text(suite):
     assert "'=empty" in pd.read_csv(suite / "report_files/runs.csv")["Run"].tolist()
 
 
+@pytest.mark.parametrize(
+    ("settings", "label"),
+    [
+        ("JaxRainbowAgent.update_horizon = 1\nJaxRainbowAgent.replay_scheme = 'uniform'", "C51"),
+        ("Runner.reward_transforms = [@CTSBonus]", "Rainbow-CTS"),
+        ("JaxRainbowAgent.noise_scale = 0.5", "Rainbow-noisy"),
+        ("JaxRainbowAgent.noise_scale = 0.0", "Rainbow"),
+    ],
+)
+def test_a_variant_is_named_for_its_parts(settings, label, tmp_path):
+    fake_run(tmp_path / "run", "Pong", [1], settings=settings)
+    assert Study(tmp_path).variants[0].label == label
+
+
 def test_another_tools_sweep_file_above_the_runs_is_no_obstacle(tmp_path):
     (tmp_path / "sweep.json").write_text('{"method": "bayes"}')
     fake_run(tmp_path / "runs/a", "Pong", [1, 2])

@@ -213,6 +213,10 @@ def test_a_failure_spares_the_others_and_finished_runs_drop_their_replay(tmp_pat
         with pytest.raises(UserError, match="has dropped"):
             needs_replay()
     assert fingerprint(run) == before
+    shorter = ["rate/Axis.values = [0.002]", "Runner.num_iterations = 1"]
+    with pytest.raises(UserError, match="1 of 1 runs failed"):
+        dm.run_sweep(tmp_path, [], [*bindings, *shorter])
+    assert "longer than is asked" in (tmp_path / "jobs/rate=0.002.log").read_text()
 
 
 def test_an_experiment_without_its_replay_is_still_finished(tmp_path):
