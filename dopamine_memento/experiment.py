@@ -50,7 +50,7 @@ def run_experiment(
     Without gin files, an existing experiment goes on with its own configuration and the bindings.
     """
     layout = ExperimentLayout(base_dir)
-    begun = layout.record.exists()
+    begun = layout.exists
     own_files = [layout.config.absolute()] if begun and not gin_files else gin_files
     plan = plan_experiment(Config().extend(own_files, gin_bindings))
     _check_directory(layout, plan, begun)
@@ -88,8 +88,10 @@ def plan_experiment(config: Config) -> Plan:
                 "Runner.learning_check is for `train`: it would cut the controls short."
             )
         parent = config.operative()
-        if Memento().parent_dir is not None:
+        if (memento := Memento()).parent_dir is not None:
             raise UserError(f"{_PARENT_DIR} would have no effect: an experiment trains its own.")
+        if not memento.restart_exploration:
+            memento.create_setup()  # Not every agent allows that.
         child = config.operative()
         if (experiment := Experiment()).measure_interference:
             Interference()
@@ -107,10 +109,12 @@ def _check_directory(layout: ExperimentLayout, plan: Plan, begun: bool) -> None:
     if not begun:
         runs = [layout.stage(number).path for number in range(len(plan.stages))]
         own = [layout.config, layout.curves, layout.path / PAGE, RunDirectory(layout.path).manifest]
-        own.append(SweepLayout(layout.path).record)
+        own += [layout.record, SweepLayout(layout.path).record]
         check_unclaimed(layout.path, [*runs, *own])
     else:
         layout.read_record()
+    forks = map(layout.continued, range(1, len(plan.stages)))
+    check_unclaimed(layout.path, [fork.path for fork in forks if not fork.exists])
     for number, config in enumerate(plan.stages):
         if (directory := layout.stage(number)).config.exists():
             run = StoredRun(directory.path)
@@ -129,6 +133,7 @@ def _train(directory: RunDirectory, config: Config) -> None:
     if directory.config.exists() and (run := StoredRun(directory.path)).checkpoints.paths():
         with run.restored() as (setup, checkpoint):
             finished = Progress.at(checkpoint).is_finished(setup.settings)
+        finished &= run.manifest["finished"]  # A stop can come between the two.
         if finished and not config.differences(run.config(), ignoring=["Runner.num_workers"]):
             return
     train_with(directory, config)
@@ -193,9 +198,9 @@ def _score_stage(
     """Plays each agent and control with the same epsilon, episode count and random streams."""
     chain = [StoredRun(layout.stage(stage).path) for stage in range(number + 1)]
     runs = [*chain, StoredRun(layout.continued(number).path)]
-    scored = repr([num_episodes, *map(_version, runs)])
+    scored = {"num_episodes": num_episodes, "versions": [list(_version(run)) for run in runs]}
     for scores in earlier:
-        if scores["scored"] == scored:
+        if scored.items() <= scores.items():
             return scores
 
     say(f"Scoring stage {number} and its controls on {num_episodes} episodes each.")
@@ -222,4 +227,4 @@ def _score_stage(
             "continued_parent_own_start": play(continued, own_start),
             "relay": play(relay, []) if handovers[-1] > 0 else None,
         }
-    return {"scored": scored, "returns": returns}
+    return scored | {"returns": returns}

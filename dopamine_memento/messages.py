@@ -3,6 +3,7 @@
 import contextlib
 import difflib
 import re
+import signal
 import sys
 from collections.abc import Iterable, Iterator
 
@@ -15,9 +16,15 @@ class UserError(Exception):
     """A problem with the input or the machine. Commands print its first line and no traceback."""
 
 
+def _interrupt(*_: object) -> None:
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # Schedulers often send it twice.
+    raise KeyboardInterrupt
+
+
 @contextlib.contextmanager
 def exit_plainly() -> Iterator[None]:
-    """Ends a command on a known failure with one line, and no traceback."""
+    """Ends a command on a known failure with one line, and on SIGTERM as on Ctrl-C."""
+    signal.signal(signal.SIGTERM, _interrupt)
     try:
         yield
     except (UserError, OSError) as error:
@@ -29,6 +36,7 @@ def exit_plainly() -> Iterator[None]:
         cause = str(error).partition("\n")[0]
         sys.exit(f"Error: Out of memory. Lower the batch size, lanes or network. ({cause})")
     except KeyboardInterrupt:
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
         sys.exit(INTERRUPTED)
 
 

@@ -14,9 +14,9 @@ from dopamine_memento.memento.inheritance import Inheritance, Memento, inherit
 from dopamine_memento.messages import say
 from dopamine_memento.training.config import Config
 from dopamine_memento.training.log_reading import read_metrics
-from dopamine_memento.training.run_directory import RunDirectory, locked
+from dopamine_memento.training.run_directory import RunDirectory, locked, settings_in
 from dopamine_memento.training.runner import Runner
-from dopamine_memento.training.setup import Setup
+from dopamine_memento.training.setup import RESUMABLE_BINDINGS, Setup
 from dopamine_memento.training.stored_run import StoredRun
 from dopamine_memento.training.weights import load_weights
 
@@ -41,7 +41,7 @@ def train_with(directory: RunDirectory, config: Config) -> None:
         memento = Memento() if config.binds("Memento") else None
         parent = memento.open_parent() if memento and not stored else None
         stage = parent.stage + 1 if parent else stored.stage if stored else 0
-        setup = Setup(stage, skip_exploration=bool(memento and not memento.restart_exploration))
+        setup = memento.create_setup(stage) if memento else Setup()
         config.check_all_used()
         operative = config.operative()
         inheritance = inherit(memento, parent, setup) if memento and parent else None
@@ -58,15 +58,24 @@ def train_with(directory: RunDirectory, config: Config) -> None:
         else:
             start_states = inheritance.start_states if inheritance else []
         setup.agent.allocate(len(start_states))
+        manifest = _manifest(setup, operative, stored, inheritance)
+
+        def describe() -> None:
+            storage.write_text(directory.config, operative.to_text())
+            directory.write_manifest(manifest, finished=False)
 
         with locked(directory.path):
-            manifest = _write_description(directory, setup, operative, stored, inheritance)
+            if not stored:
+                directory.write_manifest(manifest, finished=False)
+                if inheritance:
+                    inheritance.write(directory)
+                describe()
             _announce(directory, manifest, setup)
             if memento and memento.weights == "parent":
                 setup.weights = load_weights(directory.inherited / "weights", setup.weights)
             trackers = {plateaus.CHECKPOINT_PART: plateaus.PlateauTracker(directory.best_plateau)}
-            Runner(setup, directory, trackers, start_states).run()
-            storage.write_json(directory.manifest, manifest | {"finished": True})
+            Runner(setup, directory, trackers, start_states).run(on_ready=describe)
+            directory.write_manifest(manifest, finished=True)
 
 
 def _open_if_begun(directory: RunDirectory) -> StoredRun | None:
@@ -78,8 +87,7 @@ def _open_if_begun(directory: RunDirectory) -> StoredRun | None:
     return stored if directory.config.exists() or stored.checkpoints.paths() else None
 
 
-def _write_description(
-    directory: RunDirectory,
+def _manifest(
     setup: Setup,
     operative: Config,
     stored: StoredRun | None,
@@ -87,7 +95,8 @@ def _write_description(
 ) -> State:
     spec = setup.game.spec
     origin = stored.manifest if stored else {"id": uuid.uuid4().hex}
-    manifest = {
+    settings = settings_in(operative.to_text())
+    return {
         "library": "dopamine_memento",
         "id": origin["id"],
         "suite": spec.suite,
@@ -95,7 +104,6 @@ def _write_description(
         "agent": operative.get("create_agent.agent_name"),
         "seed": setup.settings.seed,
         "num_iterations": setup.settings.num_iterations,
-        "finished": False,
         "memento": inheritance.summary if inheritance else origin.get("memento"),
         "device": devices.describe_device(),
         "emulator": spec.emulator,
@@ -103,12 +111,8 @@ def _write_description(
             package: importlib.metadata.version(package)
             for package in ("dopamine-memento", "jax", "flax", "optax", "numpy")
         },
+        "settings": {key: settings[key] for key in settings if key not in RESUMABLE_BINDINGS},
     }
-    storage.write_json(directory.manifest, manifest)
-    if inheritance:
-        inheritance.write(directory)
-    storage.write_text(directory.config, operative.to_text())
-    return manifest
 
 
 def _announce(directory: RunDirectory, manifest: State, setup: Setup) -> None:

@@ -67,8 +67,12 @@ def write_text(path: Path, text: str) -> None:
         file.write(text.encode())
 
 
+def _checksum(content: State) -> int:
+    return zlib.crc32(json.dumps(content).encode())
+
+
 def write_json(path: Path, content: State) -> None:
-    versioned = {"format_version": FORMAT_VERSION, **content}
+    versioned = {"format_version": FORMAT_VERSION, "checksum": _checksum(content), **content}
     write_text(path, json.dumps(versioned, indent=1, allow_nan=False) + "\n")
 
 
@@ -83,6 +87,8 @@ def read_json(path: Path) -> State:
     except (OSError, ValueError, TypeError) as error:
         raise DamagedFileError(path, error) from None
     check_format(content.pop("format_version", None), path)
+    if "checksum" in content and content.pop("checksum") != _checksum(content):
+        raise DamagedFileError(path, "if you changed it on purpose, delete its checksum line")
     return content
 
 

@@ -121,7 +121,10 @@ def test_a_second_export_never_keeps_old_data_or_harms_other_files(runs, tmp_pat
     with pytest.raises(UserError, match="earlier export"):
         dm.export_dataset(runs / "parent", out, play_episodes=2)
     assert fingerprint(out) == before
+    (out / ".export/new").mkdir(parents=True)
+    (out / ".export/new/left_by_a_kill").touch()
     dm.export_dataset(runs / "parent", out, play_episodes=3, overwrite=True)
+    assert fingerprint(out).keys() == before.keys()
     returns = [episode["episode_return"] for episode in read_plainly(out)]
     assert returns == list(dm.evaluate(runs / "parent", num_episodes=3)["return"])
     (out / "notes.txt").write_text("mine")

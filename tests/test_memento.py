@@ -8,8 +8,18 @@ from dopamine_memento import UserError, evaluate, run_experiment, train
 from dopamine_memento.envs import snapshots
 from dopamine_memento.memento import controls, plateaus
 from dopamine_memento.reports.findings import summarize
+from dopamine_memento.reports.results import Run
+from dopamine_memento.training.run_directory import RunDirectory
 from dopamine_memento.training.stored_run import StoredRun
-from tests.helpers import SMALL_RAINBOW, TINY_ATARI, fingerprint, make_step, results, task_bindings
+from tests.helpers import (
+    SMALL_RAINBOW,
+    TINY_ATARI,
+    fingerprint,
+    make_step,
+    policy_bindings,
+    results,
+    task_bindings,
+)
 
 
 def corridor(**overrides):
@@ -211,7 +221,12 @@ def test_the_continued_parent_gets_mementos_steps_whatever_came_between(tmp_path
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(controls, "fork", fork_and_stop)
         run_experiment(tmp_path, [], bindings)
+    assert not Run(tmp_path / "continued_1").finished
+    # As if stopped between its last checkpoint and its manifest.
+    directory = RunDirectory(tmp_path / "parent")
+    directory.write_manifest(directory.read_manifest(), finished=False)
     (stage,) = run_experiment(tmp_path, [], bindings).stages
+    assert stage.parent.finished and stage.continued.finished
     assert stage.continued.frames == pytest.approx(stage.memento.frames, abs=8)
     assert stage.memento.frames > 1380
 
@@ -222,3 +237,13 @@ def test_the_continued_parent_gets_mementos_steps_whatever_came_between(tmp_path
     (stage,) = run_experiment(tmp_path, [], shorter).stages
     assert stage.continued.frames == pytest.approx(stage.memento.frames, abs=16)
     assert stage.memento.frames < 1110
+
+
+def test_an_experiment_refuses_at_its_start_what_a_later_stage_would(tmp_path):
+    bindings = policy_bindings("Chain", Memento__restart_exploration=False)
+    with pytest.raises(UserError, match="PPO has no epsilon"):
+        run_experiment(tmp_path, [], bindings)
+    (tmp_path / "continued_1").mkdir()
+    with pytest.raises(UserError, match="already holds continued_1"):
+        run_experiment(tmp_path, [], corridor())
+    assert not fingerprint(tmp_path)

@@ -24,6 +24,7 @@ def fake_run(path, game, returns, seed=0, parent_score=None, planned=None, setti
         "start_score": 0,
         "starts_at_game_start": True,
         "parent_id": f"{game}{seed}",
+        "parent_steps": 250 * len(returns),
         "frames_before": 1000 * len(returns),
         "parent_score": parent_score,
     }
@@ -111,8 +112,9 @@ def test_a_variant_is_named_for_its_parts(settings, label, tmp_path):
     assert Study(tmp_path).variants[0].label == label
 
 
-def test_another_tools_sweep_file_above_the_runs_is_no_obstacle(tmp_path):
-    (tmp_path / "sweep.json").write_text('{"method": "bayes"}')
+def test_other_tools_files_of_the_same_names_are_no_obstacle(tmp_path):
+    for name in ("sweep.json", "manifest.json", "experiment.json"):
+        (tmp_path / name).write_text('{"method": "bayes"}')
     fake_run(tmp_path / "runs/a", "Pong", [1, 2])
     assert len(Study(tmp_path).runs) == len(Study(tmp_path / "runs/a").runs) == 1
 
@@ -123,13 +125,15 @@ def test_a_report_replaces_only_its_own_files(tmp_path):
     (run / "metrics.jsonl").write_text("")
     (run / "report_files/mine.png").write_text("mine")
     assert "has not finished an iteration" in Page(write_report(run)).text
-    assert sorted(path.name for path in (run / "report_files").iterdir()) == [
-        "mine.png",
-        "runs.csv",
-    ]
+    assert sorted(path.name for path in run.glob("report_files/[!.]*")) == ["mine.png", "runs.csv"]
     (run / "report.html").write_text("someone else's")
     with pytest.raises(UserError, match=r"already holds report\.html"):
         write_report(run)
+    (run / "report.html").unlink()
+    write_report(run)
+    (tmp_path / "report_files").mkdir()
+    with pytest.raises(UserError, match="already holds report_files"):
+        write_report(tmp_path)
 
 
 def test_variants_are_compared_with_the_baseline(tmp_path):

@@ -15,11 +15,12 @@ from dopamine_memento import UserError, storage
 from dopamine_memento.envs import snapshots
 from dopamine_memento.reports import contents
 from dopamine_memento.reports.comparisons import compare
-from dopamine_memento.reports.results import Run
 from dopamine_memento.reports.study import Study
 from dopamine_memento.training.config import Config
 from dopamine_memento.training.log_reading import read_metrics, read_rows
 from dopamine_memento.training.run_directory import RunDirectory
+from dopamine_memento.training.setup import RESUMABLE_BINDINGS
+from dopamine_memento.training.stored_run import StoredRun
 from tests.helpers import ROOT, fingerprint, results
 
 STORED = sorted(ROOT.glob("tests/stored/format_*"))
@@ -40,6 +41,9 @@ def test_every_stored_format_opens_resumes_and_is_reported_on(stored, tmp_path):
         first, second = results(root / name)[0]
         assert first == results(stored / name)[0][0] and second["updates"] > first["updates"] > 0
     assert len(dm.load_results(root)) == 1 + 2 + 2 + 2
+    # Memento has trained on, so its scores and its control are out of date.
+    study = Study(root)
+    assert not study.experiments[0].stages and [r.finished for r in study.forked_from] == [False]
 
 
 def test_a_newer_format_is_refused_everywhere(tmp_path, monkeypatch):
@@ -100,24 +104,34 @@ def test_a_damaged_snapshot_is_refused_or_is_the_same(scratch, content):
 @pytest.mark.parametrize("log", ["metrics", "episodes", "sampling", "checksums"])
 @settings(max_examples=200)
 @given(data=st.data())
-def test_a_damaged_log_is_refused_or_gives_no_wrong_row(scratch, log, data):
+def test_a_damaged_log_is_refused_or_is_the_same(scratch, log, data):
     directory = RunDirectory(scratch / "continued_1")
     path = getattr(directory, log)
     original = {each: read_rows(each) for each in directory.logs}
     with holding(path, data.draw(damaged(path.read_bytes()))):
-        run = Run(directory.path)
-        assert run.finished or (log == "metrics" and len(run.metrics) < len(original[path]))
-        for each, rows in original.items():
-            found = read_rows(each)
-            assert found == (rows if run.finished else rows[: len(found)])
+        read_metrics(directory)
+        assert {each: read_rows(each) for each in directory.logs} == original
 
 
-@pytest.mark.parametrize("name", ["experiment.json", "memento_1/manifest.json"])
+@pytest.mark.parametrize(
+    "name", ["experiment.json", "memento_1/manifest.json", "parent/interference.json"]
+)
 @given(data=st.data())
-def test_a_damaged_record_is_refused_or_can_be_described(scratch, name, data):
+def test_a_damaged_record_is_refused_or_tells_the_same(scratch, name, data):
+    def finding():
+        return contents.opening(study := Study(scratch), compare(study))
+
+    original = finding()
     with holding(scratch / name, data.draw(damaged((scratch / name).read_bytes()))):
-        study = Study(scratch)
-        assert contents.opening(study, compare(study))
+        assert finding() == original
+
+
+@settings(max_examples=200)
+@given(damaged((PARENT / "operative_config.gin").read_bytes()))
+def test_a_runs_damaged_configuration_is_refused_or_is_the_same(scratch, content):
+    with holding(scratch / "parent/operative_config.gin", content):
+        found = StoredRun(scratch / "parent").config()
+        assert not found.differences(StoredRun(PARENT).config(), RESUMABLE_BINDINGS)
 
 
 def test_a_changed_digit_is_refused_until_it_is_owned_but_windows_line_endings_are_not(tmp_path):
@@ -143,6 +157,7 @@ def test_a_changed_digit_is_refused_until_it_is_owned_but_windows_line_endings_a
 def test_logs_cut_off_anywhere_in_their_writing_are_intact(tmp_path):
     run = RunDirectory(shutil.copytree(NEWEST / "experiment/continued_1", tmp_path / "run"))
     whole = {log: log.read_bytes() for log in (run.checksums, *reversed(run.logs))}
+    shutil.rmtree(max(run.checkpoints.glob("iteration-*")))
     for log in whole:
         log.write_bytes((PARENT / log.name).read_bytes())
     for log, content in whole.items():

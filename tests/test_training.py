@@ -117,11 +117,12 @@ def test_a_damaged_checkpoint_falls_back_to_the_one_before(unbroken, copy, patte
 
 
 @pytest.mark.parametrize("folder", ["checkpoints", "checkpoints/experience"])
-def test_a_run_never_starts_over(unbroken, copy, folder):
+def test_a_run_never_starts_over(copy, folder):
     shutil.rmtree(copy / folder)
+    before = fingerprint(copy)
     with pytest.raises(UserError, match="missing"):
         train(copy, [], ["Runner.num_iterations = 5"])
-    assert results(copy) == results(unbroken)
+    assert fingerprint(copy) == before
 
 
 def test_another_configuration_is_refused_with_the_difference(copy):

@@ -1,7 +1,7 @@
 """`export`: a run's replay, or fresh play, as an RLDS dataset."""
 
 import contextlib
-import tempfile
+import shutil
 from collections.abc import Generator, Iterator
 from pathlib import Path
 
@@ -10,7 +10,7 @@ from tqdm.auto import tqdm
 
 from dopamine_memento import storage
 from dopamine_memento.agents.value_agent import ValueAgent
-from dopamine_memento.datasets.reading import METADATA
+from dopamine_memento.datasets.reading import INFO, METADATA
 from dopamine_memento.datasets.trajectories import whole_episodes
 from dopamine_memento.datasets.writing import DATASET_NAME, write_dataset
 from dopamine_memento.interfaces import Step
@@ -19,13 +19,12 @@ from dopamine_memento.replay.stored_steps import StoredSteps
 from dopamine_memento.training.checkpoints import Checkpoint
 from dopamine_memento.training.evaluation import play_rounds
 from dopamine_memento.training.progress import Progress
-from dopamine_memento.training.run_directory import first_run
+from dopamine_memento.training.run_directory import first_run, locked
 from dopamine_memento.training.setup import Setup, Stream
 from dopamine_memento.training.stored_run import StoredRun
 
-_INFO = "dataset_info.json"
-_OWN_FILES = {METADATA, _INFO, "features.json"}
-_SCRATCH = ".export-"
+_OWN_FILES = {METADATA, INFO, "features.json"}
+_SCRATCH = ".export"
 
 _Steps = Generator[Step, None, None]
 
@@ -111,7 +110,7 @@ def _played_steps(run: StoredRun, setup: Setup, count: int) -> _Steps:
 
 def _check_target(target: Path, overwrite: bool) -> None:
     names = [path.name for path in target.iterdir()] if target.exists() else []
-    names = [name for name in names if not name.startswith(_SCRATCH)]
+    names = [name for name in names if name != _SCRATCH]
     shards = [name for name in names if name.startswith(f"{DATASET_NAME}-train.")]
     if foreign := sorted(set(names) - {*shards, *(_OWN_FILES if shards else ())}):
         raise UserError(f"{target} holds {foreign[0]}, which is not ours. Choose an --output_dir.")
@@ -122,10 +121,15 @@ def _check_target(target: Path, overwrite: bool) -> None:
 @contextlib.contextmanager
 def _replacing(target: Path) -> Iterator[Path]:
     """An earlier export stays until the new one is whole."""
-    target.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=_SCRATCH, dir=target) as scratch:
-        yield Path(scratch)
-        # Without this file nothing opens the directory, so old and new are never read together.
-        (target / _INFO).unlink(missing_ok=True)
-        for path in sorted(Path(scratch).iterdir(), key=lambda path: path.name == _INFO):
-            path.replace(target / path.name)
+    new = target / _SCRATCH / "new"
+    with locked(new.parent):
+        shutil.rmtree(new, ignore_errors=True)  # What a killed export left.
+        new.mkdir()
+        try:
+            yield new
+            # Without this file nothing opens the directory, so old and new are never read together.
+            (target / INFO).unlink(missing_ok=True)
+            for path in sorted(new.iterdir(), key=lambda path: path.name == INFO):
+                path.replace(target / path.name)
+        finally:
+            shutil.rmtree(new.parent, ignore_errors=True)

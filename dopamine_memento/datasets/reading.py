@@ -18,6 +18,7 @@ from dopamine_memento.datasets.trajectories import Trajectory
 from dopamine_memento.interfaces import EnvSpec, Step
 from dopamine_memento.messages import UserError
 
+INFO = "dataset_info.json"
 METADATA = "metadata.json"
 
 
@@ -81,7 +82,7 @@ class Dataset:
         self.num_steps: int | None = None  # Final frames included.
         if self._path.is_file():
             self._files, game = [self._path], self._path.parent.name
-        elif (self._path / "dataset_info.json").is_file():
+        elif (self._path / INFO).is_file():
             game = self._open_directory()
         else:
             raise UserError(f"{self._path} is neither a file nor holds a dataset_info.json.")

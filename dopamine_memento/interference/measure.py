@@ -50,7 +50,8 @@ def measure_run(run: StoredRun, config: Config, reuse: bool = False) -> State:
             "agent_steps": Progress.at(checkpoint).steps,
             "settings": {str(key): repr(value) for key, value in own.items()},
         }
-        if reuse and path.exists() and origin.items() <= (old := storage.read_json(path)).items():
+        old = _read_if_intact(path)
+        if reuse and origin.items() <= old.items():
             return old
         say(f"Measuring interference in {run.directory.path}.")
         sources = StoredSources(run, setup, checkpoint, settings)
@@ -59,12 +60,19 @@ def measure_run(run: StoredRun, config: Config, reuse: bool = False) -> State:
         measured |= sources.notes | origin
         if measured.get("clipped_rewards"):
             measured["context_function"] += " of clipped rewards"
-    # It may be one that the user made by hand, or of a replay that is gone.
-    if path.exists() and (reuse or settings.dataset):
+    # It may be of a checkpoint or a replay that is gone.
+    if path.exists() and not origin.items() <= old.items():
         names = (f".replaced{f'-{number}' * (number > 1)}.json" for number in itertools.count(1))
         path.rename(next(aside for aside in map(path.with_suffix, names) if not aside.exists()))
     storage.write_json(path, measured)
     return measured
+
+
+def _read_if_intact(path: Path) -> State:
+    try:
+        return storage.read_json(path)
+    except storage.DamagedFileError:
+        return {}
 
 
 def measure(problem: FrozenProblem, settings: Interference, seed: Sequence[int]) -> State:

@@ -8,6 +8,7 @@ import numpy as np
 
 from dopamine_memento.interfaces import Policy, Step
 from dopamine_memento.training.evaluation import PolicyFactory
+from dopamine_memento.training.run_directory import RunDirectory
 
 
 def fork(parent: Path, destination: Path) -> None:
@@ -18,6 +19,8 @@ def fork(parent: Path, destination: Path) -> None:
     shutil.copytree(
         parent, partial, ignore=shutil.ignore_patterns("report*", "interference.*", "rlds*")
     )
+    copy = RunDirectory(partial)
+    copy.write_manifest(copy.read_manifest(), finished=False)
     partial.rename(destination)
 
 

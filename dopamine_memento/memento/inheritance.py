@@ -35,6 +35,9 @@ class Memento:
     # Whether epsilon starts again at 1, as in the authors' code.
     restart_exploration: bool = True
 
+    def create_setup(self, stage: int = 1) -> Setup:
+        return Setup(stage, skip_exploration=not self.restart_exploration)
+
     def open_parent(self) -> StoredRun:
         if not self.parent_dir:
             raise UserError("Memento.parent_dir is not set: bind it to the parent's base_dir.")

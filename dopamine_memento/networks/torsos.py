@@ -123,7 +123,7 @@ def create_torso(
     return torso
 
 
-_SET_BY_THE_AGENT = ["width", "kernel_init", "dropout", "noise_scale"]
+_SET_BY_THE_AGENT = ["width", "kernel_init", "dropout", "noise_scale", "name", "parent"]
 
 
 @gin.configurable(denylist=_SET_BY_THE_AGENT)

@@ -53,7 +53,7 @@ def opening(study: Study, comparisons: Sequence[Comparison]) -> list[str]:
         paragraphs = [findings.describe_run(experiment.parent, "The parent")]
         paragraphs += [" ".join(findings.describe_stage(stage)) for stage in experiment.stages]
         if not experiment.finished:
-            paragraphs.append("The experiment is unfinished: not every stage has been scored.")
+            paragraphs.append("The experiment is unfinished: not every stage has current scores.")
     elif len(study.runs) <= _MAX_RUNS_IN_WORDS:
         paragraphs = [
             " ".join(
@@ -161,8 +161,9 @@ def summary_tables(
         "improvement",
         "Improvement",
         "100 (score − baseline) / |baseline| for each game, with its seeds averaged. Comparisons "
-        "with a control use fresh episodes, and the others the last tenth of training. The 95% "
-        "intervals redraw the seeds of each game: they need two seeds, and are narrow with few.",
+        "with a control use fresh episodes, and the others the last tenth of training (on "
+        "Procgen, the last evaluation). The 95% intervals redraw the seeds of each game: they "
+        "need two seeds, and are narrow with few.",
         pd.DataFrame(
             {"Comparison": c.title, "Games": len(c.games)}
             | _shown({"Median": c.median(), "Interquartile mean": c.interquartile_mean()}, True)

@@ -19,6 +19,7 @@ from dopamine_memento.training.run_directory import check_unclaimed
 PAGE = "report.html"
 _FILES = "report_files"
 _SIGNATURE = '<meta name="generator" content="dopamine_memento">'
+_MARK = ".dopamine_memento"  # It claims the folder before there is a page.
 _DPI = 110
 
 
@@ -57,10 +58,11 @@ def _clear_earlier_report(page: Path, folder: Path) -> None:
     """Removes the files of our last report, so that no stale figure stands beside the new ones."""
     earlier = page.read_text("utf-8", errors="replace") if page.is_file() else ""
     if _SIGNATURE not in earlier:
-        check_unclaimed(page.parent, [page])
+        check_unclaimed(page.parent, [page] if (folder / _MARK).exists() else [page, folder])
     for name in re.findall(rf'href="{_FILES}/(\w+\.\w+)"', earlier):
         (folder / name).unlink(missing_ok=True)
     folder.mkdir(exist_ok=True)
+    (folder / _MARK).touch()
 
 
 def _save_csv(table: pd.DataFrame, path: Path) -> None:

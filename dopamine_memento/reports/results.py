@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import re
 from collections.abc import Callable
 from pathlib import Path
 
@@ -32,6 +31,7 @@ class Run:
         self.score = final_score(rows)
         self.metrics = table = pd.DataFrame(rows)
         table[_COLUMNS] = table.reindex(columns=_COLUMNS).astype(float)
+        self.version = [self.manifest["id"], rows[-1]["agent_steps"] if rows else 0]
         self.ended_by: str | None = rows[-1].get("ended_by") if rows else None
         is_whole = len(rows) >= self.manifest["num_iterations"] or bool(self.ended_by)
         self.finished: bool = self.manifest["finished"] and is_whole
@@ -61,17 +61,7 @@ class Run:
 
     @functools.cached_property
     def settings(self) -> dict[str, str]:
-        """The text of each binding. Gin is not asked, as that would import the user's modules."""
-        text = (
-            self.directory.config.read_text("utf-8-sig", "replace")
-            if self.directory.config.exists()
-            else ""
-        )
-        pattern = r"^([\w./]+) = (.*(?:\n +.*)*)"
-        return {
-            key: " ".join(value.removeprefix("\\").split())
-            for key, value in re.findall(pattern, text, re.MULTILINE)
-        }
+        return self.directory.read_settings()
 
     @functools.cached_property
     def interference(self) -> State | None:
@@ -104,7 +94,7 @@ class Stage:
 
 
 class ExperimentResult:
-    """`stages` lists the Memento stages that have been scored."""
+    """`stages` lists the Memento stages that have been scored, and not trained on since."""
 
     def __init__(self, path: str | Path, read_run: Callable[[Path], Run] = Run) -> None:
         self.layout = layout = ExperimentLayout(path)
@@ -114,6 +104,8 @@ class ExperimentResult:
         for number, scores in enumerate(record["scores"], 1):
             memento = read_run(layout.stage(number).path)
             continued = read_run(layout.continued(number).path)
+            if scores["versions"][-3:] != [run.version for run in (parent, memento, continued)]:
+                break
             self.stages.append(Stage(number, parent, memento, continued, scores["returns"]))
             parent = memento
         self.finished = len(self.stages) == record["num_stages"]

@@ -74,7 +74,7 @@ class Study:
         self._read_run = functools.cache(Run)
         self._sweeps: dict[Path, dict[str, State]] = {}
         for path in _discover(self.path):
-            if ExperimentLayout(path).record.exists():
+            if ExperimentLayout(path).exists:
                 self._add_experiment(path)
             else:
                 self._add_run(path)
@@ -112,6 +112,9 @@ class Study:
 
     def _add_experiment(self, path: Path) -> None:
         layout = ExperimentLayout(path)
+        if not layout.stage(0).exists:
+            return
+        self.experiments.append(experiment := ExperimentResult(path, self._read_run))
         number = 0
         while layout.stage(number).exists:
             stage = self._add_run(layout.stage(number).path)
@@ -119,11 +122,11 @@ class Study:
             if layout.continued(number).exists:
                 fork = self._add_run(layout.continued(number).path)
                 self.forked_from[fork] = stage
+                # Only a scored stage's control is known to have trained as long as its Memento.
+                fork.finished &= number <= len(experiment.stages)
                 memento = layout.stage(number)
                 length = memento.read_manifest()["num_iterations"] if memento.exists else None
                 self._extra_iterations[fork] = str(length)
-        if number:
-            self.experiments.append(ExperimentResult(path, self._read_run))
 
     def _settings(self, run: Run) -> dict[str, str]:
         """What makes a run's variant: its own settings, and how its parent's differ from them."""
@@ -203,7 +206,7 @@ def _discover(root: Path) -> Iterator[Path]:
             continue
         visited.add(path.resolve())
         subfolders[:] = sorted(name for name in subfolders if not name.startswith("."))
-        if ExperimentLayout(path).record.exists() or RunDirectory(path).exists:
+        if ExperimentLayout(path).exists or RunDirectory(path).exists:
             subfolders.clear()
             yield path
 

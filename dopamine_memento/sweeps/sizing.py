@@ -71,9 +71,7 @@ def build(command: str, config: Config) -> _Built:
     """Raises `UserError` if the command would refuse this configuration."""
     stages = plan_experiment(config).stages if command == "experiment" else [config]
     with stages[0].active():
-        if stages[0].binds("Memento"):
-            Memento()
-        setup = Setup()
+        setup = Memento().create_setup() if stages[0].binds("Memento") else Setup()
         stages[0].check_all_used()
     steps = min(setup.agent.experience_steps, setup.settings.total_steps)
     return _Built(

@@ -12,7 +12,7 @@ import zstandard
 from dopamine_memento import storage
 from dopamine_memento.interfaces import ReadInto, RowLog, State, Tree
 from dopamine_memento.messages import UserError, say
-from dopamine_memento.training.run_directory import EXPERIENCE
+from dopamine_memento.training.run_directory import EXPERIENCE, checkpoint_name, checkpoint_paths
 from dopamine_memento.training.weights import load_weights, save_weights
 
 # The one before the newest is there to fall back on.
@@ -96,8 +96,7 @@ class Checkpoints:
         self._segments: list[range] = []
 
     def paths(self) -> list[Path]:
-        """Oldest first."""
-        return sorted(self._root.glob("iteration-*-step-*[0-9]"))
+        return checkpoint_paths(self._root)
 
     def read_newest(self, read: Callable[[Checkpoint], _Result]) -> _Result:
         """Calls `read` on the newest checkpoint for which it finds nothing damaged."""
@@ -128,7 +127,7 @@ class Checkpoints:
         states: Mapping[str, State],
         experience: RowLog,
     ) -> None:
-        path = self._root / f"iteration-{iterations:06d}-step-{steps:012d}"
+        path = self._root / checkpoint_name(iterations, steps)
         if path.exists():
             return
         partial = self._root / "partial"

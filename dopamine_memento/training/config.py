@@ -2,25 +2,22 @@
 
 import collections
 import contextlib
-import copy
 import dataclasses
-import functools
 import inspect
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import gin
-import pydantic
 from gin import config as gin_config
 
 from dopamine_memento.messages import UserError, suggest
 from dopamine_memento.training import gin_files
+from dopamine_memento.training.binding_values import check_value
 from dopamine_memento.training.gin_files import Binding, Import, Key, Macro, Statement
 
 # Dopamine's files bind this even where replay is uniform.
 _MAY_BE_UNUSED = "PrioritizedSamplingDistribution.max_capacity"
-_STRICT = pydantic.ConfigDict(strict=True, arbitrary_types_allowed=True, allow_inf_nan=False)
 
 _active: list["Config"] = []
 
@@ -38,7 +35,7 @@ class Config:
 
     def add(self, statements: Iterable[Statement], allow_unused_macros: bool = False) -> "Config":
         imports, added = _resolve(statements, allow_unused_macros)
-        checked = {key: _check_value(key, value) for key, value in added.items()}
+        checked = {key: check_value(key, value) for key, value in added.items()}
         return Config(tuple(dict.fromkeys([*self.imports, *imports])), {**self.bindings, **checked})
 
     def set(self, values: Mapping[str, Any]) -> "Config":
@@ -202,32 +199,3 @@ def _substitute(value: Any, macros: Mapping[str, Any]) -> Any:
 def _default(key: Key) -> Any:
     parameter = gin_files.parameters(key.selector).get(key.parameter)
     return parameter.default if parameter else ...
-
-
-def _check_value(key: Key, value: Any) -> Any:
-    """Holds a value to the annotation of our parameter. Whole floats, such as 1e6, may count."""
-    references = list(gin_config.iterate_references(value))
-    is_ours = gin_files.module_of(key.selector).startswith("dopamine_memento.")
-    if not is_ours or any(r.evaluate for r in references):
-        return value
-    adapter = _adapter(key.selector, key.parameter)
-    for candidate in (value, _whole_floats_to_ints(value)):
-        try:
-            adapter.validate_python(copy.deepcopy(candidate))  # The copy resolves references.
-            return candidate
-        except pydantic.ValidationError as error:
-            reasons = dict.fromkeys(e["msg"].removeprefix("Input ") for e in error.errors())
-    explanation = ", or ".join(reasons).replace("should be callable", "should be a @reference")
-    raise UserError(f"{key} = {value!r}: it {explanation}.")
-
-
-@functools.cache
-def _adapter(selector: str, parameter: str) -> pydantic.TypeAdapter[Any]:
-    hint = gin_files.parameters(selector)[parameter].annotation
-    return pydantic.TypeAdapter(Any if hint is inspect.Parameter.empty else hint, config=_STRICT)
-
-
-def _whole_floats_to_ints(value: Any) -> Any:
-    if isinstance(value, list | tuple):
-        return type(value)(map(_whole_floats_to_ints, value))
-    return int(value) if isinstance(value, float) and value.is_integer() else value

@@ -56,6 +56,7 @@ def checksum(text: bytes, before: Sequence[int] = (0, 0)) -> list[int]:
 def read_metrics(directory: RunDirectory) -> list[State]:
     """A row for each finished iteration, once all the logs of those have been checked."""
     # This is the reverse of the order of writing, so that a run may go on meanwhile.
+    saved_iterations = directory.saved_iterations()
     metrics = read_rows(directory.metrics)
     texts = {log: _without_line_ends(_whole_lines(log)) for log in directory.logs}
     checksums = read_rows(directory.checksums)
@@ -64,7 +65,9 @@ def read_metrics(directory: RunDirectory) -> list[State]:
     finished = [row for row in checksums if row["iteration"] < len(metrics)]
     for log, text in texts.items() if checksums else ():
         size, _ = expected = finished[-1][log.stem] if finished else checksum(b"")
-        if checksum(text[:size]) != expected or len(text) > checksums[-1][log.stem][0]:
+        is_cut = log == directory.metrics and len(metrics) < saved_iterations
+        has_grown = len(text) > checksums[-1][log.stem][0]
+        if is_cut or has_grown or checksum(text[:size]) != expected:
             raise UserError(
                 f"{log} is not as the run wrote it. Restore it from a copy; or, if you changed it "
                 f"on purpose, delete {directory.checksums.name} beside it."

@@ -23,6 +23,7 @@ class _Origin(TypedDict):
     start_score: float
     starts_at_game_start: bool
     parent_id: str
+    parent_steps: int
     parent_score: float | None
     frames_before: int
 
@@ -36,6 +37,7 @@ class Manifest(TypedDict):
     num_iterations: int
     finished: bool
     memento: _Origin | None
+    settings: NotRequired[dict[str, str]]
 
 
 class MetricsRow(TypedDict):
@@ -74,7 +76,8 @@ class _Returns(TypedDict):
 
 
 class _Scores(TypedDict):
-    scored: str
+    num_episodes: int
+    versions: list[list[str | int]]  # Each stage's id and steps, and last the continued parent's.
     returns: _Returns
 
 

@@ -1,6 +1,7 @@
 """Where a run, an experiment and a sweep keep their files. Nothing here imports JAX."""
 
 import contextlib
+import re
 import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -14,6 +15,28 @@ from dopamine_memento.training import records
 
 EXPERIENCE = "experience"  # The folder of replay, among the checkpoints.
 _DROPPED = "replay_dropped"
+
+
+def checkpoint_name(iterations: int, steps: int) -> str:
+    return f"iteration-{iterations:06d}-step-{steps:012d}"
+
+
+def checkpoint_paths(root: Path) -> list[Path]:
+    """Oldest first."""
+    return sorted(root.glob(f"iteration-{'[0-9]' * 6}*-step-*[0-9]"))
+
+
+def settings_in(text: str) -> dict[str, str]:
+    """The text of each binding. Gin is not asked, as that would import the user's modules."""
+    return {
+        key: " ".join(value.removeprefix("\\").split())
+        for key, value in re.findall(r"^([\w./]+) = (.*(?:\n +.*)*)", text, re.MULTILINE)
+    }
+
+
+def _is_ours(record: Path, config: Path, sign: bytes) -> bool:
+    """Other tools use the same names for their records. A damaged one of ours still counts."""
+    return record.is_file() and (config.exists() or sign in record.read_bytes())
 
 
 def check_unclaimed(directory: Path, paths: Iterable[Path]) -> None:
@@ -61,7 +84,7 @@ class RunDirectory:
 
     @property
     def exists(self) -> bool:
-        return self.manifest.is_file()
+        return _is_ours(self.manifest, self.config, b"dopamine_memento")
 
     @property
     def logs(self) -> tuple[Path, ...]:
@@ -72,12 +95,32 @@ class RunDirectory:
         check_unclaimed(self.path, [*own, *(layout(self.path).record for layout in _LAYOUTS)])
 
     def read_manifest(self) -> State:
-        if not self.exists:
-            cause = "holds no run" if self.path.exists() else "does not exist"
-            raise UserError(f"{self.path} {cause}.")
-        if storage.read_json(self.manifest).get("library") != "dopamine_memento":
-            raise UserError(f"{self.manifest} was not written by dopamine_memento.")
-        return records.read(self.manifest, records.Manifest)
+        if self.exists:
+            return records.read(self.manifest, records.Manifest)
+        if (layout := ExperimentLayout(self.path)).exists:
+            example = layout.stage(0).path
+            raise UserError(f"{self.path} is an experiment: name one of its runs, as {example}.")
+        raise UserError(
+            f"{self.path} {'holds no run' if self.path.exists() else 'does not exist'}."
+        )
+
+    def write_manifest(self, manifest: State, finished: bool) -> None:
+        storage.write_json(self.manifest, manifest | {"finished": finished})
+
+    def read_settings(self) -> dict[str, str]:
+        """Those of the configuration, which must agree with the manifest's copy."""
+        fixed = self.read_manifest().get("settings", {})
+        if not self.config.exists():
+            return fixed
+        settings = settings_in(self.config.read_text("utf-8-sig", "replace"))
+        for key, value in fixed.items():
+            if settings.get(key) != value:
+                raise UserError(f"{self.config} has changed: the run began with {key} = {value}.")
+        return settings
+
+    def saved_iterations(self) -> int:
+        paths = checkpoint_paths(self.checkpoints)
+        return int(paths[-1].name.split("-")[1]) if paths else 0
 
     @property
     def replay_was_dropped(self) -> bool:
@@ -119,6 +162,10 @@ class ExperimentLayout:
         self.config = self.path / "experiment.gin"
         self.curves = self.path / "curves.png"
         self.superseded = self.path / "superseded"
+
+    @property
+    def exists(self) -> bool:
+        return _is_ours(self.record, self.config, b"earlier_scores")
 
     def read_record(self) -> State:
         return records.read(self.record, records.ExperimentRecord)
@@ -172,7 +219,7 @@ _LAYOUTS = (ExperimentLayout, SweepLayout)
 def first_run(path: str | Path) -> Path:
     """The run at `path`, or the parent of the experiment there."""
     layout = ExperimentLayout(path)
-    return layout.stage(0).path if layout.record.exists() else layout.path
+    return layout.stage(0).path if layout.exists else layout.path
 
 
 def runs_in(path: Path) -> list[RunDirectory]:

@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol
 
 import numpy as np
@@ -49,8 +49,11 @@ class Runner:
         self._checkpoints = Checkpoints(directory.checkpoints)
         self._progress = Progress()
 
-    def run(self) -> None:
-        """Trains to the configured end. On Ctrl-C or SIGTERM, saves and raises an interrupt."""
+    def run(self, on_ready: Callable[[], None]) -> None:
+        """Trains to the configured end. On Ctrl-C or SIGTERM, saves and raises an interrupt.
+
+        `on_ready` is called once all that was stored has been read without fault.
+        """
         with contextlib.ExitStack() as resources:
             self._envs = resources.enter_context(self._setup.open_training_envs())
             if self._settings.evaluation_steps:
@@ -58,6 +61,7 @@ class Runner:
             self._begin()
             log = logs.Logs(self._directory, self._progress.iterations)
             resources.callback(log.close)
+            on_ready()
             self._rounds = resources.enter_context(contextlib.closing(self._open_rounds()))
             self._is_asked_to_stop = resources.enter_context(stop_requests())
             self._bar = resources.enter_context(self._open_bar())

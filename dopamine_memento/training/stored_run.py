@@ -35,6 +35,7 @@ class StoredRun:
         return self.manifest["memento"]["stage"] if self.manifest["memento"] else 0
 
     def config(self) -> Config:
+        self.directory.read_settings()  # Refuses a file that has changed.
         return Config().extend([self.directory.config.absolute()])
 
     def check_same_run(self, wanted: Config, free: Sequence[str] = ()) -> None:
