@@ -10,7 +10,7 @@ from dopamine_memento import storage
 from dopamine_memento.interfaces import Snapshot, State
 from dopamine_memento.interference.measure import measure_run
 from dopamine_memento.interference.settings import Interference
-from dopamine_memento.memento import controls
+from dopamine_memento.memento import controls, forks
 from dopamine_memento.memento.inheritance import Memento
 from dopamine_memento.memento.stages import Experiment
 from dopamine_memento.messages import UserError, say
@@ -161,7 +161,7 @@ def _train_stage(layout: ExperimentLayout, number: int, config: Config) -> None:
         ):
             _supersede(layout, [continued.path])
     if not continued.path.exists():
-        controls.fork(parent.directory.path, continued.path)
+        forks.fork(parent.directory.path, continued.path)
     _train(continued, control)
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from dopamine_memento import UserError, evaluate, run_experiment, train
 from dopamine_memento.envs import snapshots
-from dopamine_memento.memento import controls, plateaus
+from dopamine_memento.memento import controls, forks, plateaus
 from dopamine_memento.reports.findings import summarize
 from dopamine_memento.reports.results import Run
 from dopamine_memento.training.run_directory import RunDirectory
@@ -212,14 +212,14 @@ def test_a_score_that_never_rises_plateaus_at_the_start(tmp_path):
 def test_the_continued_parent_gets_mementos_steps_whatever_came_between(tmp_path, monkeypatch):
     quick = {"Experiment__num_episodes": 2, "Experiment__measure_interference": False}
     bindings = corridor(Runner__step_budget=700, **quick)
-    fork = controls.fork
+    fork = forks.fork
 
     def fork_and_stop(*paths):
         fork(*paths)
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(controls, "fork", fork_and_stop)
+        patch.setattr(forks, "fork", fork_and_stop)
         run_experiment(tmp_path, [], bindings)
     assert not Run(tmp_path / "continued_1").finished
     # As if stopped between its last checkpoint and its manifest.

@@ -11,8 +11,8 @@ import pandas as pd
 from dopamine_memento.benchmarks import commands, parts, timing
 from dopamine_memento.benchmarks.timing import Row
 from dopamine_memento.envs.atari import create_atari_environment
-from dopamine_memento.envs.pool import child_environment
 from dopamine_memento.messages import UserError, cause_in, say
+from dopamine_memento.user_code import child_environment
 
 _ON_EVERY_GAME = (parts.emulator, commands.published)
 _ON_THE_FIRST_GAME = (

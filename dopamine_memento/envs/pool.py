@@ -9,7 +9,6 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -20,6 +19,7 @@ from dopamine_memento.envs.lane import LaneSettings
 from dopamine_memento.envs.worker import LaneGroup, step_layout
 from dopamine_memento.interfaces import Episode, Snapshot, State, Step
 from dopamine_memento.messages import UserError, say
+from dopamine_memento.user_code import child_environment
 
 REPLY_TIMEOUT_SECONDS = 600
 _WORKER_ENVIRONMENT = {
@@ -35,12 +35,6 @@ def default_num_workers() -> int:
     """All cores of a small machine; on a larger one, two are left to feed the accelerator."""
     cores = machine.usable_cores()
     return cores if cores <= 4 else cores - 2
-
-
-def child_environment(**variables: str) -> dict[str, str]:
-    """For a new interpreter that must find the modules that this one does."""
-    search_path = [*map(os.path.abspath, sys.path), str(Path(__file__).parents[2])]
-    return os.environ | variables | {"PYTHONPATH": os.pathsep.join(search_path)}
 
 
 class _InProcess:

@@ -5,6 +5,7 @@ import importlib
 import inspect
 import io
 import pickle
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -54,11 +55,13 @@ def pack(value: Any, with_bindings: bool) -> bytes:
             f"The environment cannot be sent to a worker ({error}). Register it with Gymnasium "
             "and use create_gym_environment, or bind Runner.num_workers to 0."
         ) from None
-    return buffer.getvalue()
+    return pickle.dumps((sys.path if with_bindings else [], buffer.getvalue()))
 
 
 def unpack(packed: bytes) -> Any:
-    bindings, value = pickle.loads(packed)
+    search_path, content = pickle.loads(packed)
+    sys.path += [folder for folder in search_path if folder not in sys.path]
+    bindings, value = pickle.loads(content)
     for module, key, bound in bindings:
         importlib.import_module(module)
         gin.bind_parameter(key, bound)

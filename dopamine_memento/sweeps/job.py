@@ -9,9 +9,9 @@ import threading
 from pathlib import Path
 
 from dopamine_memento import machine
-from dopamine_memento.envs.pool import child_environment
 from dopamine_memento.messages import INTERRUPTED, cause_in
 from dopamine_memento.training.run_directory import SweepLayout
+from dopamine_memento.user_code import child_environment
 
 _LOG_TAIL_BYTES = 4096
 

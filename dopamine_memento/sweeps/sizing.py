@@ -14,7 +14,6 @@ import numpy as np
 import zstandard
 
 from dopamine_memento import devices
-from dopamine_memento.envs.pool import child_environment
 from dopamine_memento.experiment import plan_experiment
 from dopamine_memento.interfaces import Game
 from dopamine_memento.memento.inheritance import Memento
@@ -24,6 +23,7 @@ from dopamine_memento.sweeps.grid import Point
 from dopamine_memento.training import gin_files
 from dopamine_memento.training.config import Config
 from dopamine_memento.training.setup import Setup, create_game, create_runner
+from dopamine_memento.user_code import child_environment
 
 # JAX, its compiled code, the emulators and a worker.
 _BASE_MEMORY_BYTES = 1.1e9
