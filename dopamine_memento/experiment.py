@@ -199,32 +199,36 @@ def _score_stage(
     chain = [StoredRun(layout.stage(stage).path) for stage in range(number + 1)]
     runs = [*chain, StoredRun(layout.continued(number).path)]
     scored = {"num_episodes": num_episodes, "versions": [list(_version(run)) for run in runs]}
-    for scores in earlier:
-        if scored.items() <= scores.items():
-            return scores
+    stored = next((scores for scores in earlier if scored.items() <= scores.items()), {})
+    # A record from before hand-overs were counted has its relay played again.
+    if stored and (stored["returns"]["relay"] is None or "handed_over" in stored):
+        return stored
 
     say(f"Scoring stage {number} and its controls on {num_episodes} episodes each.")
     setups = []
     for run in runs:
         with run.restored() as (setup, _):
             setups.append(setup)
-    *_, parent, memento, continued = (setup.agent.policy for setup in setups)
+    *stages, continued = (setup.agent.policy for setup in setups)
+    parent, memento = stages[-2:]
     handovers = [run.manifest["memento"]["start_score"] for run in chain[1:]]
-    relay = controls.relay([setup.agent.policy for setup in setups[:-1]], handovers)
     setup = setups[number]
+    seed = setup.seed(Stream.SCORING)
     own_start, plateau = chain[-2].start_states(setup), chain[-1].start_states(setup)
     with chain[-1].config().active(), setup.open_evaluation_envs() as envs:
 
         def play(policy: PolicyFactory, starts: Sequence[Snapshot]) -> list[float]:
-            episodes = play_episodes(envs, policy, setup.seed(Stream.SCORING), starts, num_episodes)
+            episodes = play_episodes(envs, policy, seed, starts, num_episodes)
             return [episode.score for episode in episodes]
 
-        returns = {
+        returns = stored.get("returns") or {
             "parent": play(parent, own_start),
             "memento": play(memento, plateau),
             "frozen_parent": play(parent, plateau),
             "continued_parent": play(continued, plateau),
             "continued_parent_own_start": play(continued, own_start),
-            "relay": play(relay, []) if handovers[-1] > 0 else None,
         }
-    return scored | {"returns": returns}
+        relay, handed_over = None, None
+        if handovers[-1] > 0:
+            relay, handed_over = controls.play_relay(envs, stages, handovers, seed, num_episodes)
+    return scored | {"returns": returns | {"relay": relay}, "handed_over": handed_over}

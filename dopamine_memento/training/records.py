@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Annotated, Any, NotRequired
 
 import pydantic
-from annotated_types import Len
+from annotated_types import Interval, Len
 from typing_extensions import TypedDict
 
 from dopamine_memento import storage
@@ -38,6 +38,7 @@ class Manifest(TypedDict):
     finished: bool
     memento: _Origin | None
     settings: NotRequired[dict[str, str]]
+    at_default: NotRequired[list[str]]  # The settings whose value was their Python default.
 
 
 class MetricsRow(TypedDict):
@@ -79,6 +80,8 @@ class _Scores(TypedDict):
     num_episodes: int
     versions: list[list[str | int]]  # Each stage's id and steps, and last the continued parent's.
     returns: _Returns
+    # The share of the relay's episodes in which this stage acted.
+    handed_over: NotRequired[Annotated[float, Interval(ge=0, le=1)] | None]
 
 
 class ExperimentRecord(TypedDict):
