@@ -4,9 +4,10 @@ import codecs
 import contextlib
 import json
 import os
+import tempfile
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
@@ -16,7 +17,7 @@ from dopamine_memento.interfaces import State
 from dopamine_memento.messages import UserError
 
 # Of run directories, checkpoints and snapshots alike.
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 class DamagedFileError(UserError):
@@ -53,8 +54,9 @@ def sync(path: Path) -> None:
 def replace_file(path: Path) -> Iterator[IO[bytes]]:
     """Opens a file that takes the place of `path` only once it is whole."""
     partial = path.with_name(path.name + ".partial")
+    partial.unlink(missing_ok=True)  # What a kill left, which in a copy may be a link.
     try:
-        with partial.open("wb") as file:
+        with partial.open("xb") as file:
             yield file
         sync(partial)
         partial.replace(path)
@@ -62,17 +64,38 @@ def replace_file(path: Path) -> Iterator[IO[bytes]]:
         partial.unlink(missing_ok=True)
 
 
+def is_behind_link(path: Path, folder: Path) -> bool:
+    """Whether a link lies on the way from `folder` down to `path`."""
+    return path.parent.resolve() != folder.resolve() / path.parent.relative_to(folder)
+
+
+def remove_files(folder: Path, patterns: Iterable[str]) -> None:
+    """Removes the matching files, links and empty folders, and nothing behind a link."""
+    for pattern in patterns:
+        for path in list(folder.glob(pattern)):
+            if is_behind_link(path, folder):
+                continue
+            if path.is_symlink() or not path.is_dir():
+                path.unlink()
+            elif not any(path.iterdir()):
+                path.rmdir()
+
+
+@contextlib.contextmanager
+def plain_path(path: Path) -> Iterator[Path]:
+    """A link to `path`, for libraries that read meaning into a name's brackets or backslashes."""
+    with tempfile.TemporaryDirectory() as folder:
+        (link := Path(folder) / "link").symlink_to(path.absolute())
+        yield link
+
+
 def write_text(path: Path, text: str) -> None:
     with replace_file(path) as file:
         file.write(text.encode())
 
 
-def _checksum(content: State) -> int:
-    return zlib.crc32(json.dumps(content).encode())
-
-
 def write_json(path: Path, content: State) -> None:
-    versioned = {"format_version": FORMAT_VERSION, "checksum": _checksum(content), **content}
+    versioned = {"format_version": FORMAT_VERSION, **content}
     write_text(path, json.dumps(versioned, indent=1, allow_nan=False) + "\n")
 
 
@@ -87,8 +110,7 @@ def read_json(path: Path) -> State:
     except (OSError, ValueError, TypeError) as error:
         raise DamagedFileError(path, error) from None
     check_format(content.pop("format_version", None), path)
-    if "checksum" in content and content.pop("checksum") != _checksum(content):
-        raise DamagedFileError(path, "if you changed it on purpose, delete its checksum line")
+    content.pop("checksum", None)  # Format 1 had one.
     return content
 
 
@@ -113,6 +135,9 @@ def save_tree(path: Path, tree: State, compress: bool = False) -> None:
 def load_tree(path: Path) -> State:
     try:
         with path.open("rb") as file, np.load(file, allow_pickle=False) as arrays:
+            # NumPy stops short of an array's checksum if damage to its header has shrunk it.
+            if damaged := arrays.zip.testzip():
+                raise zipfile.BadZipFile(f"the checksum of {damaged} does not match")
 
             def put_back(node: State) -> Any:
                 if "__bytes__" in node:
@@ -120,9 +145,9 @@ def load_tree(path: Path) -> State:
                 return arrays[node["__array__"]] if "__array__" in node else node
 
             content = json.loads(arrays["json"].tobytes(), object_hook=put_back)
-    except (OSError, ValueError, TypeError, LookupError, EOFError, RuntimeError) as error:
+    except (ValueError, TypeError, LookupError, EOFError, RuntimeError) as error:
         raise DamagedFileError(path, "not a file that this library wrote") from error
-    except (zipfile.BadZipFile, zlib.error) as error:
+    except (OSError, zipfile.BadZipFile, zlib.error) as error:
         raise DamagedFileError(path, error) from None
     check_format(content.get("format_version"), path)
     return content["tree"]

@@ -1,3 +1,4 @@
+import functools
 import gzip
 import io
 import json
@@ -193,7 +194,7 @@ FRAMES = np.arange(12, dtype=np.uint8)[:, None, None] + np.eye(84, dtype=np.uint
 ACTIONS, REWARDS = [*range(6)] * 2, [0, 0, 0, 1, 0, 0, 0, -1, 0, 0, 0, 0]
 
 
-def prepared_rlu(root):
+def prepared_rlu(root, name="rlu_atari", splits=("train",)):
     """With the features and the serialiser of tensorflow-datasets' own `rlu_atari`."""
     features, last = atari_utils.features_dict(), np.arange(12) == 11
     steps = {
@@ -206,13 +207,15 @@ def prepared_rlu(root):
         "is_terminal": last,
     }
     example = {"steps": steps, "checkpoint_id": 0, "episode_id": 0, "episode_return": 0.0}
-    (directory := root / "rlu_atari/Pong_run_1/1.3.0").mkdir(parents=True)
-    for shard in range(2):
-        path = directory / f"rlu_atari-train.tfrecord-0000{shard}-of-00002"
-        path.write_bytes(tfrecord([features.serialize_example(example)] * 5))
-    split = tfds.core.SplitInfo("train", [5, 5], 1)
+    (directory := root / name / "Pong_run_1/1.3.0").mkdir(parents=True)
+    shards = 2 // len(splits)
+    for split in splits:
+        for shard in range(shards):
+            path = directory / f"{name}-{split}.tfrecord-0000{shard}-of-0000{shards}"
+            path.write_bytes(tfrecord([features.serialize_example(example)] * 5))
+    infos = [tfds.core.SplitInfo(split, [5] * shards, 1) for split in splits]
     tfds.folder_dataset.write_metadata(
-        data_dir=directory, features=features, split_infos=[split], check_data=False
+        data_dir=directory, features=features, split_infos=infos, check_data=False
     )
     info = directory / "dataset_info.json"
     info.write_text(json.dumps(json.loads(info.read_text()) | {"configName": "Pong_run_1"}))
@@ -232,7 +235,13 @@ def original_rlu(root):
     return path, path
 
 
-@pytest.mark.parametrize("write", [prepared_rlu, original_rlu])
+CHECKPOINT_DATASETS = [
+    functools.partial(prepared_rlu, name=name, splits=["checkpoint_00", "checkpoint_01"])
+    for name in ("rlu_atari_checkpoints", "rlu_atari_checkpoints_ordered")
+]
+
+
+@pytest.mark.parametrize("write", [prepared_rlu, original_rlu, *CHECKPOINT_DATASETS])
 def test_rl_unplugged_is_read_and_damage_is_named(tmp_path, write):
     path, shard = write(tmp_path)
     pong = create_atari_environment("Pong").spec

@@ -13,19 +13,19 @@ from hypothesis import strategies as st
 import dopamine_memento as dm
 from dopamine_memento import UserError, storage
 from dopamine_memento.envs import snapshots
-from dopamine_memento.reports import contents
-from dopamine_memento.reports.comparisons import compare
 from dopamine_memento.reports.study import Study
 from dopamine_memento.training.config import Config
 from dopamine_memento.training.log_reading import read_metrics, read_rows
 from dopamine_memento.training.run_directory import RunDirectory
 from dopamine_memento.training.setup import RESUMABLE_BINDINGS
 from dopamine_memento.training.stored_run import StoredRun
+from dopamine_memento.training.weights import read_arrays
 from tests.helpers import ROOT, fingerprint, results
 
 STORED = sorted(ROOT.glob("tests/stored/format_*"))
 NEWEST = ROOT / f"tests/stored/format_{storage.FORMAT_VERSION}"
 PARENT = NEWEST / "experiment/parent"
+WEIGHTS = NEWEST / "experiment/memento_1/inherited/weights/arrays.npz"
 
 
 @pytest.mark.parametrize("stored", STORED, ids=lambda path: path.name)
@@ -44,6 +44,19 @@ def test_every_stored_format_opens_resumes_and_is_reported_on(stored, tmp_path):
     # Memento has trained on, so its scores and its control are out of date.
     study = Study(root)
     assert not study.experiments[0].stages and [r.finished for r in study.forked_from] == [False]
+
+
+@pytest.mark.parametrize("name", ["experiment/parent", "experiment/memento_1", "ppg"])
+def test_format_1_evaluates_and_resumes_as_in_the_version_that_wrote_it(name, tmp_path):
+    expected = json.loads((ROOT / "tests/stored/results_of_format_1.json").read_text())[name]
+    run = shutil.copytree(ROOT / "tests/stored/format_1" / name, tmp_path / "seeds[0-4]" / "a\\b")
+    played = dm.evaluate(run, num_episodes=3)
+    assert played[["return", "length"]].to_numpy().tolist() == expected["evaluation"]
+    dm.train(run, [], ["Runner.num_iterations = 2"])
+    metrics, episodes = results(run)
+    resumed = [[row["return"], row["length"]] for row in episodes if row["iteration"] == 1]
+    assert resumed == expected["episodes"] and metrics[1]["updates"] == expected["updates"]
+    assert metrics[1]["train_loss"] == pytest.approx(expected["loss"], rel=1e-3)
 
 
 def test_a_newer_format_is_refused_everywhere(tmp_path, monkeypatch):
@@ -75,12 +88,13 @@ def scratch(tmp_path_factory):
 
 
 @contextlib.contextmanager
-def holding(path, content):
+def holding(path, content, refusal=""):
     original = path.read_bytes()
     path.write_bytes(content)
     try:
-        with contextlib.suppress(UserError):
-            yield
+        yield
+    except UserError as error:
+        assert refusal in str(error)
     finally:
         path.write_bytes(original)
 
@@ -101,29 +115,30 @@ def test_a_damaged_snapshot_is_refused_or_is_the_same(scratch, content):
         np.testing.assert_equal(vars(snapshots.load(path)), original)
 
 
-@pytest.mark.parametrize("log", ["metrics", "episodes", "sampling", "checksums"])
+@pytest.mark.parametrize("log", ["metrics", "episodes", "sampling"])
 @settings(max_examples=200)
 @given(data=st.data())
-def test_a_damaged_log_is_refused_or_is_the_same(scratch, log, data):
-    directory = RunDirectory(scratch / "continued_1")
-    path = getattr(directory, log)
-    original = {each: read_rows(each) for each in directory.logs}
-    with holding(path, data.draw(damaged(path.read_bytes()))):
-        read_metrics(directory)
-        assert {each: read_rows(each) for each in directory.logs} == original
+def test_a_damaged_log_is_read_or_is_refused_by_name(scratch, log, data):
+    path = getattr(RunDirectory(scratch / "continued_1"), log)
+    with holding(path, data.draw(damaged(path.read_bytes())), refusal=path.name):
+        assert all(isinstance(row["iteration"], int) for row in read_rows(path))
 
 
 @pytest.mark.parametrize(
     "name", ["experiment.json", "memento_1/manifest.json", "parent/interference.json"]
 )
-@given(data=st.data())
-def test_a_damaged_record_is_refused_or_tells_the_same(scratch, name, data):
-    def finding():
-        return contents.opening(study := Study(scratch), compare(study))
+def test_an_unreadable_record_is_refused_by_name(name, tmp_path):
+    path = shutil.copytree(NEWEST / "experiment", tmp_path / "copy") / name
+    path.write_bytes(path.read_bytes()[:-9])
+    with pytest.raises(UserError, match=f"{name} is missing or damaged"):
+        dm.write_report(tmp_path / "copy")
 
-    original = finding()
-    with holding(scratch / name, data.draw(damaged((scratch / name).read_bytes()))):
-        assert finding() == original
+
+@settings(max_examples=200)
+@given(damaged(WEIGHTS.read_bytes()))
+def test_damaged_weights_are_refused_or_are_the_same(scratch, content):
+    with holding(path := scratch / WEIGHTS.relative_to(NEWEST / "experiment"), content):
+        np.testing.assert_equal(read_arrays(path.parent), read_arrays(WEIGHTS.parent))
 
 
 @settings(max_examples=200)
@@ -134,29 +149,20 @@ def test_a_runs_damaged_configuration_is_refused_or_is_the_same(scratch, content
         assert not found.differences(StoredRun(PARENT).config(), RESUMABLE_BINDINGS)
 
 
-def test_a_changed_digit_is_refused_until_it_is_owned_but_windows_line_endings_are_not(tmp_path):
-    run = shutil.copytree(NEWEST / "ppg", tmp_path / "run")
+@pytest.mark.parametrize("stored", STORED, ids=lambda path: path.name)
+def test_a_users_edits_and_windows_line_endings_are_accepted(stored, tmp_path):
+    run = shutil.copytree(stored / "ppg", tmp_path / "run")
+    manifest = run / "manifest.json"
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"note": "mine"}, indent=2))
     for path in run.glob("*.json*"):
         path.write_bytes(codecs.BOM_UTF8 + path.read_bytes().replace(b"\n", b"\r\n"))
-    assert results(run) == results(NEWEST / "ppg")
-    episodes = run / "episodes.jsonl"
-    episodes.write_bytes(episodes.read_bytes().replace(b'"return": 1', b'"return": 7', 1))
-    before = fingerprint(run)
-    for open_it in (dm.train, dm.write_report, dm.load_results):
-        with pytest.raises(UserError, match=r"episodes\.jsonl is not as the run wrote it"):
-            open_it(run)
-    assert fingerprint(run) == before
-    (run / "checksums.jsonl").unlink()
-    dm.train(run, [], ["Runner.num_iterations = 2"])
-    assert 7 in dm.load_results(run, "episodes")["return"].tolist()
-    episodes.write_bytes(episodes.read_bytes().replace(b'"return": 7', b'"return": 1'))
-    with pytest.raises(UserError, match="not as the run wrote it"):
-        dm.load_results(run)
+    assert results(run) == results(stored / "ppg")
+    assert len(dm.train(run, [], ["Runner.num_iterations = 2"])) == 2
 
 
 def test_logs_cut_off_anywhere_in_their_writing_are_intact(tmp_path):
     run = RunDirectory(shutil.copytree(NEWEST / "experiment/continued_1", tmp_path / "run"))
-    whole = {log: log.read_bytes() for log in (run.checksums, *reversed(run.logs))}
+    whole = {log: log.read_bytes() for log in reversed(run.logs)}
     shutil.rmtree(max(run.checkpoints.glob("iteration-*")))
     for log in whole:
         log.write_bytes((PARENT / log.name).read_bytes())

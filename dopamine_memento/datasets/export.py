@@ -13,13 +13,13 @@ from dopamine_memento.agents.value_agent import ValueAgent
 from dopamine_memento.datasets.reading import INFO, METADATA
 from dopamine_memento.datasets.trajectories import whole_episodes
 from dopamine_memento.datasets.writing import DATASET_NAME, write_dataset
-from dopamine_memento.interfaces import Step
+from dopamine_memento.interfaces import State, Step
 from dopamine_memento.messages import UserError, say
 from dopamine_memento.replay.stored_steps import StoredSteps
 from dopamine_memento.training.checkpoints import Checkpoint
 from dopamine_memento.training.evaluation import play_rounds
 from dopamine_memento.training.progress import Progress
-from dopamine_memento.training.run_directory import first_run, locked
+from dopamine_memento.training.run_directory import check_writable, first_run, locked
 from dopamine_memento.training.setup import Setup, Stream
 from dopamine_memento.training.stored_run import StoredRun
 
@@ -43,45 +43,53 @@ def export_dataset(
         raise UserError(f"play_episodes must be at least 1, not {play_episodes}.")
     run = StoredRun(first_run(base_dir))
     target = Path(output_dir or run.directory.path / "rlds").expanduser().resolve()
+    check_writable(target, "Choose an --output_dir that you can write to.")
     _check_target(target, overwrite)
-    with run.restored() as (setup, checkpoint), _replacing(target) as partial:
-        spec, transitions = setup.game.spec, 0
-
-        def counted(steps: Iterator[Step]) -> _Steps:
-            nonlocal transitions
-            for number, step in enumerate(steps):
-                # The oldest round's steps end transitions whose beginnings are gone.
-                transitions += int(np.count_nonzero(~step.is_first)) if number else 0
-                yield step
-
+    with run.restored() as (setup, newest), _replacing(target) as partial:
         if play_episodes:
-            steps = _played_steps(run, setup, play_episodes)
+            metadata = _write(partial, setup, _played_steps(run, setup, play_episodes), newest)
+            metadata |= {"source": "fresh play", "transitions_left_out": 0}
         else:
-            steps = _replay_steps(run, setup, checkpoint)
-        with contextlib.closing(steps):
-            episodes = whole_episodes(counted(steps), spec)
-            bar = tqdm(episodes, unit=" episodes", leave=False, disable=None)
-            lengths = write_dataset(partial, bar, spec)
-        if not lengths:
-            raise UserError("The replay holds no whole episode. Use --play_episodes.")
-        left_out = 0 if play_episodes else transitions - sum(lengths)
-        metadata = {
-            "game": spec.game,
-            "source": "fresh play" if play_episodes else "replay",
-            "run_id": run.manifest["id"],
-            "agent_steps": Progress.at(checkpoint).steps,
-            "episodes": len(lengths),
-            "transitions": sum(lengths),
-            "transitions_left_out": left_out,
-        }
-        storage.write_json(partial / METADATA, metadata)
-    say(f"Exported {len(lengths):,} episodes, with {sum(lengths):,} transitions.")
+            # Damage shows only as the replay streams by, so the whole export falls back.
+            metadata = run.checkpoints.read_newest(
+                lambda saved: _write(partial, setup, _replay_steps(run, setup, saved), saved)
+            )
+        storage.write_json(partial / METADATA, metadata | {"run_id": run.manifest["id"]})
+    exported, left_out = metadata["transitions"], metadata["transitions_left_out"]
+    say(f"Exported {metadata['episodes']:,} episodes, with {exported:,} transitions.")
     if not play_episodes:
+        share = left_out / (exported + left_out)
         say(
-            f"Left out {left_out:,} transitions ({left_out / transitions:.0%} of the replay), "
+            f"Left out {left_out:,} transitions ({share:.0%} of the replay), "
             "whose episodes are unfinished or partly overwritten."
         )
     return target
+
+
+def _write(directory: Path, setup: Setup, steps: _Steps, checkpoint: Checkpoint) -> State:
+    """Returns the metadata."""
+    spec, transitions = setup.game.spec, 0
+
+    def counted() -> _Steps:
+        nonlocal transitions
+        for number, step in enumerate(steps):
+            # The oldest round's steps end transitions whose beginnings are gone.
+            transitions += int(np.count_nonzero(~step.is_first)) if number else 0
+            yield step
+
+    with contextlib.closing(steps):
+        bar = tqdm(whole_episodes(counted(), spec), unit=" episodes", leave=False, disable=None)
+        lengths = write_dataset(directory, bar, spec)
+    if not lengths:
+        raise UserError("The replay holds no whole episode. Use --play_episodes.")
+    return {
+        "game": spec.game,
+        "source": "replay",
+        "agent_steps": Progress.at(checkpoint).steps,
+        "episodes": len(lengths),
+        "transitions": sum(lengths),
+        "transitions_left_out": transitions - sum(lengths),
+    }
 
 
 def _replay_steps(run: StoredRun, setup: Setup, checkpoint: Checkpoint) -> _Steps:

@@ -106,7 +106,11 @@ class Dataset:
 
         with self._reading(self._path):
             info = tfds.builder_from_directory(self._path).info
-            self._files = [Path(file) for file in info.splits["train"].filepaths]
+            # RL Unplugged's checkpoint datasets have `checkpoint_00` onwards in place of `train`.
+            names = [name for name in info.splits if name.startswith("checkpoint_")] or ["train"]
+            self._files = [
+                self._path / file for name in sorted(names) for file in info.splits[name].filenames
+            ]
         if info.name.startswith("rlu_atari"):
             return info.config_name.partition("_run_")[0]
         if not (self._path / METADATA).is_file():

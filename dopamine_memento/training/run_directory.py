@@ -1,29 +1,21 @@
 """Where a run, an experiment and a sweep keep their files. Nothing here imports JAX."""
 
 import contextlib
+import errno
+import os
 import re
-import shutil
+import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import filelock
+import pydantic
 
 from dopamine_memento import storage
 from dopamine_memento.interfaces import State
-from dopamine_memento.messages import UserError
-from dopamine_memento.training import records
-
-EXPERIENCE = "experience"  # The folder of replay, among the checkpoints.
-_DROPPED = "replay_dropped"
-
-
-def checkpoint_name(iterations: int, steps: int) -> str:
-    return f"iteration-{iterations:06d}-step-{steps:012d}"
-
-
-def checkpoint_paths(root: Path) -> list[Path]:
-    """Oldest first."""
-    return sorted(root.glob(f"iteration-{'[0-9]' * 6}*-step-*[0-9]"))
+from dopamine_memento.messages import UserError, say
+from dopamine_memento.training import format_1, records
+from dopamine_memento.training.inventory import EXPERIENCE, Inventory, iteration_in, new_tag
 
 
 def settings_in(text: str) -> dict[str, str]:
@@ -44,16 +36,28 @@ def check_unclaimed(directory: Path, paths: Iterable[Path]) -> None:
     if directory.exists() and not directory.is_dir():
         raise UserError(f"{directory} is a file, not a directory.")
     for path in paths:
-        if path.exists():
+        if os.path.lexists(path):
             raise UserError(
                 f"{directory} already holds {path.name}, which this command did not write. "
                 "Choose another base_dir."
             )
 
 
+def check_writable(directory: Path, remedy: str = "Work on a copy that you can write to.") -> None:
+    """Refuses a directory in which no file can be made, or that cannot be made itself."""
+    existing = next(path for path in (directory, *directory.absolute().parents) if path.exists())
+    try:
+        tempfile.TemporaryFile(dir=existing).close()
+    except OSError as error:
+        if error.errno not in (errno.EROFS, errno.EACCES, errno.EPERM):
+            raise
+        raise UserError(f"{directory} is read-only ({error.strerror}). {remedy}") from None
+
+
 @contextlib.contextmanager
 def locked(directory: Path, wait_seconds: float = 0) -> Iterator[None]:
     """Creates a directory, and keeps other processes from writing to it meanwhile."""
+    check_writable(directory)
     directory.mkdir(parents=True, exist_ok=True)
     lock = filelock.FileLock(directory / ".lock", timeout=wait_seconds)
     try:
@@ -87,11 +91,17 @@ class RunDirectory:
         return _is_ours(self.manifest, self.config, b"dopamine_memento")
 
     @property
+    def id(self) -> str:
+        return self.read_manifest()["id"]
+
+    @property
     def logs(self) -> tuple[Path, ...]:
         return self.metrics, self.episodes, self.sampling
 
     def check_unclaimed(self) -> None:
-        own = [path for path in vars(self).values() if path != self.path]
+        """Links to scratch space may come first, as nothing behind them is ever overwritten."""
+        links = [p for p in (self.checkpoints, self.policies) if p.is_symlink() and p.is_dir()]
+        own = [path for path in vars(self).values() if path not in (self.path, *links)]
         check_unclaimed(self.path, [*own, *(layout(self.path).record for layout in _LAYOUTS)])
 
     def read_manifest(self) -> State:
@@ -105,7 +115,29 @@ class RunDirectory:
         )
 
     def write_manifest(self, manifest: State, finished: bool) -> None:
-        storage.write_json(self.manifest, manifest | {"finished": finished})
+        """Keeps the run's inventory. An unfinished run goes on from its newest checkpoint."""
+        inventory = Inventory()
+        if self.exists and self.id == manifest["id"]:
+            inventory = self.inventory()
+            saved, policies = self.saved_iterations(), self._policy_names(inventory)
+            inventory.policies = [name for i, name in policies.items() if finished or i < saved]
+        inventory.policy_tag = "" if finished else new_tag(manifest["id"])
+        self._write(manifest | {"finished": finished}, inventory)
+
+    def inventory(self) -> Inventory:
+        manifest = self.read_manifest()
+        if "inventory" not in manifest:
+            return format_1.find_inventory(self.path)
+        try:
+            return Inventory.model_validate(manifest["inventory"])
+        except pydantic.ValidationError:
+            raise storage.DamagedFileError(self.manifest, "its inventory is not valid") from None
+
+    def write_inventory(self, inventory: Inventory) -> None:
+        self._write(self.read_manifest(), inventory)
+
+    def _write(self, manifest: State, inventory: Inventory) -> None:
+        storage.write_json(self.manifest, manifest | {"inventory": inventory.model_dump()})
 
     def read_settings(self) -> dict[str, str]:
         """Those of the configuration, which must agree with the manifest's copy."""
@@ -119,18 +151,24 @@ class RunDirectory:
         return settings
 
     def saved_iterations(self) -> int:
-        paths = checkpoint_paths(self.checkpoints)
-        return int(paths[-1].name.split("-")[1]) if paths else 0
+        paths = self.inventory().checkpoint_paths(self.checkpoints) if self.exists else []
+        return iteration_in(paths[-1].name) if paths else 0
 
     @property
     def replay_was_dropped(self) -> bool:
-        return (self.checkpoints / _DROPPED).exists()
+        return self.exists and self.inventory().replay_dropped
 
     def drop_replay(self) -> None:
         """Only a finished run's. It is marked first, so that it is never taken for damaged."""
-        if self.read_manifest()["finished"]:
-            storage.write_text(self.checkpoints / _DROPPED, "")
-            shutil.rmtree(self.checkpoints / EXPERIENCE, ignore_errors=True)
+        if not self.read_manifest()["finished"]:
+            return
+        if self.checkpoints.is_symlink() or (self.checkpoints / EXPERIENCE).is_symlink():
+            say(f"The replay of {self.path} stays: it is behind a link, which a copy may share.")
+            return
+        inventory = self.inventory()
+        inventory.replay_dropped = True
+        self.write_inventory(inventory)
+        storage.remove_files(self.checkpoints / EXPERIENCE, inventory.replay)
 
     def check_replay_remains(self) -> None:
         if self.replay_was_dropped:
@@ -142,12 +180,20 @@ class RunDirectory:
         return [self.start_state_path(number) for number in range(count)]
 
     def policy_path(self, iteration: int) -> Path:
-        return self.policies / f"iteration-{iteration:06d}"
+        """Where the weights after that iteration were kept, or are to be."""
+        inventory = self.inventory()
+        new = f"iteration-{iteration:06d}-{inventory.policy_tag}"
+        return self.policies / self._policy_names(inventory).get(iteration, new)
 
     def kept_policies(self) -> list[int]:
         """The iterations after which the weights were kept."""
-        paths = self.policies.glob("iteration-" + "[0-9]" * 6)
-        return sorted(int(path.name.removeprefix("iteration-")) for path in paths)
+        return list(self._policy_names(self.inventory()))
+
+    def _policy_names(self, inventory: Inventory) -> dict[int, str]:
+        tag = inventory.policy_tag
+        new = self.policies.glob(f"iteration-{'[0-9]' * 6}-{tag}") if tag else ()
+        names = sorted([*inventory.policies, *(path.name for path in new)])
+        return {iteration_in(name): name for name in names}
 
     def start_state_path(self, number: int) -> Path:
         return self.inherited / f"start_state_{number:03d}.npz"

@@ -1,19 +1,18 @@
-"""Weights on disk, through Orbax, in a form that any device can read."""
+"""Weights on disk: a folder with one file of named arrays, which any device can read."""
 
-import zlib
 from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import orbax.checkpoint as ocp
 
 from dopamine_memento import machine, storage
 from dopamine_memento.interfaces import Tree
 from dopamine_memento.messages import UserError
+from dopamine_memento.training import format_1
+from dopamine_memento.training.run_directory import RunDirectory
 
-# Orbax does not notice a flipped bit inside an array.
-_CHECKSUM = "checksum"
+ARRAYS = "arrays.npz"
 
 
 def _by_name(tree: Tree) -> dict[str, Tree]:
@@ -23,41 +22,49 @@ def _by_name(tree: Tree) -> dict[str, Tree]:
     }
 
 
-def _checksum(arrays: dict[str, np.ndarray]) -> np.ndarray:
-    return np.array(
-        [zlib.crc32(arrays[name].ravel().view(np.uint8).data) for name in sorted(arrays)]
-    )
+def _run_around(path: Path) -> RunDirectory | None:
+    """A run keeps weights two folders down, or three in a checkpoint."""
+    return next((run for run in map(RunDirectory, path.parents[1:3]) if run.exists), None)
 
 
 def save_weights(path: Path, weights: Tree) -> None:
-    machine.release_free_memory()  # Orbax is about to make copies.
+    """Writes them with the id of the run that they lie in, and reads them back."""
+    machine.release_free_memory()  # Reading back makes a copy.
     arrays = {name: np.asarray(leaf) for name, leaf in _by_name(weights).items()}
     for name, array in arrays.items():
-        if array.dtype.kind == "f" and not np.isfinite(array).all():
+        if jnp.issubdtype(array.dtype, jnp.floating) and not np.isfinite(array).all():
             raise UserError(
                 f"Training diverged: {name} is not finite. The last checkpoint is unharmed."
             )
-    try:
-        with ocp.PyTreeCheckpointer() as checkpointer:
-            checkpointer.save(path.resolve(), arrays | {_CHECKSUM: _checksum(arrays)}, force=True)
-    except ValueError as error:  # How its storage layer reports a full disk.
-        raise OSError(f"Cannot write {path}: {error}") from error
-    for written in path.rglob("*"):
-        storage.sync(written)
+    run = _run_around(path)
+    # An .npz file keeps the bytes of a bfloat16 array, but not its type.
+    dtypes = {name: array.dtype.name for name, array in arrays.items()}
+    path.mkdir(parents=True, exist_ok=True)
+    storage.save_tree(path / ARRAYS, {"run_id": run and run.id, "dtypes": dtypes, "arrays": arrays})
+    storage.sync(path)
+    read_arrays(path)
     machine.release_free_memory()
+
+
+def read_arrays(path: Path) -> dict[str, np.ndarray]:
+    """Stored weights by name, such as `agent.network.params.torso.Dense_0.bias`."""
+    run = _run_around(path)
+    if any(path.glob("*ocdbt*")) and (not run or run.inventory().began_in_format_1):
+        return format_1.read_weights(path)
+    stored = storage.load_tree(path / ARRAYS)
+    try:
+        if run and stored["run_id"] != run.id:
+            raise storage.DamagedFileError(path, f"it belongs to run {stored['run_id']}")
+        return {
+            name: array.view(stored["dtypes"][name]) for name, array in stored["arrays"].items()
+        }
+    except (KeyError, TypeError, ValueError, AttributeError):
+        raise storage.DamagedFileError(path, "it holds no weights") from None
 
 
 def load_weights(path: Path, like: Tree) -> Tree:
     """Reads weights that must have the structure and shapes of `like`."""
-    try:
-        with ocp.PyTreeCheckpointer() as checkpointer:
-            arrays = dict(checkpointer.restore(path.resolve()))
-        intact = np.array_equal(arrays.pop(_CHECKSUM), _checksum(arrays))
-    except Exception as error:  # Orbax raises many kinds, plain `Exception` among them.
-        raise storage.DamagedFileError(path, "Orbax cannot read it") from error
-    if not intact:
-        raise storage.DamagedFileError(path, "its checksum does not match")
-    wanted = _by_name(like)
+    arrays, wanted = read_arrays(path), _by_name(like)
     for name in [*wanted, *arrays]:
         there, here = (np.shape(x[name]) if name in x else "absent" for x in (arrays, wanted))
         if there != here:

@@ -35,5 +35,3 @@ if __name__ == "__main__":
     for pattern in ("report.html", "curves.png", ".lock"):
         for path in Path().rglob(pattern):
             path.unlink()
-    for path in Path().rglob("commit_success.txt"):
-        path.write_text("")  # Orbax notes the absolute path there.
