@@ -1,6 +1,7 @@
 """The few places where the CPU and accelerators want different treatment."""
 
 import math
+import os
 import platform
 from collections.abc import Callable
 from pathlib import Path
@@ -13,6 +14,8 @@ import platformdirs
 from dopamine_memento import machine
 from dopamine_memento.interfaces import Tree
 
+# Set to 1, it makes the CPU take the accelerator's path, which is slow there but can be tested.
+FORCE_VARIABLE = "DOPAMINE_MEMENTO_ACCELERATOR_PATH"
 # The rest of the device's free memory is left for activations and the compiler's scratch space.
 _STORAGE_SHARE = 0.7
 _CACHE_BYTES = 2**30
@@ -22,11 +25,22 @@ Update = Callable[[Tree, Tree, Tree], tuple[Tree, Tree]]
 Prepare = Callable[[Tree, Tree, Tree], Tree]
 
 
-def on_accelerator() -> bool:
+def has_accelerator() -> bool:
     return jax.default_backend() != "cpu"
 
 
+def _is_forced() -> bool:
+    return os.environ.get(FORCE_VARIABLE) == "1" and not has_accelerator()
+
+
+def on_accelerator() -> bool:
+    """Whether functions take the forms that suit an accelerator."""
+    return has_accelerator() or _is_forced()
+
+
 def fits_on_accelerator(num_bytes: int) -> bool:
+    if _is_forced():  # The host then holds both copies.
+        return 2 * num_bytes < _STORAGE_SHARE * machine.usable_memory_bytes()
     stats = jax.local_devices()[0].memory_stats() if on_accelerator() else None
     if not stats or "bytes_limit" not in stats:
         return False
@@ -46,7 +60,9 @@ def enable_compilation_cache() -> None:
 
 def describe_device() -> str:
     kind = jax.local_devices()[0].device_kind
-    if not on_accelerator() and _NVIDIA_DRIVER.exists():
+    if _is_forced():
+        kind += ", on the accelerator's path"
+    if not has_accelerator() and _NVIDIA_DRIVER.exists():
         return f"{kind} (JAX is not using this machine's NVIDIA GPU: pip install 'jax[cuda12]')"
     return kind
 

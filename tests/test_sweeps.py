@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 import dopamine_memento as dm
 from dopamine_memento import UserError
 from dopamine_memento.launchers import main
-from dopamine_memento.sweeps import sizing
+from dopamine_memento.sweeps import memory, sizing
 from dopamine_memento.sweeps.executors import share_out
 from dopamine_memento.sweeps.grid import expand
 from dopamine_memento.training.gin_files import SHIPPED
@@ -23,12 +23,12 @@ from tests.helpers import (
     TINY_ATARI,
     command_line,
     fingerprint,
-    isolated,
     results,
     run_python,
     task_bindings,
     wait_until,
 )
+from tests.isolation import isolated
 
 SEEDS = ["seed/Axis.binding = 'Runner.seed'", "seed/Axis.values = [0, 1]"]
 TWO_GAMES = [
@@ -113,7 +113,8 @@ def test_every_shipped_sweep_expands_and_each_configuration_builds():
         counts[path.stem] = len(points)
         for point in points:
             if (variant := sizing.variant_of(point.sweep.command, point.config)) not in built:
-                assert sizing.build(point.sweep.command, point.config).weight_bytes > 10**6
+                setup, _ = sizing.build(point.sweep.command, point.config)
+                assert memory.weight_bytes(setup) > 10**6
                 built.add(variant)
     assert (counts["figure_4"], counts["figure_5"], counts["procgen_generalisation"]) == (
         60,
@@ -134,14 +135,15 @@ def test_every_shipped_sweep_expands_and_each_configuration_builds():
     ],
 )
 def test_runs_share_the_cores_memory_and_gpus(machine, expected):
-    assert share_out(*machine) == expected
+    num_runs, run_bytes, *rest = machine
+    assert share_out(num_runs, lambda cores: run_bytes, *rest) == expected
 
 
 def test_a_dry_run_lists_and_writes_nothing(tmp_path, capsys):
-    fewer = ["game/Axis.values = ['Pong']", "seed/Axis.values = [0]"]
+    fewer = ["game/Axis.values = ['Pong']", "seed/Axis.values = [0]", "Resources.cores_per_run = 2"]
     main.run([*command_line("sweep", tmp_path, ["sweeps/figure_4.gin"], fewer), "--dry_run"])
-    name, *_, memory, disk = capsys.readouterr().out.splitlines()[-1].split()
-    assert name == "game=Pong,seed=0" and 7.1 < float(memory) < 9 and 0.4 < float(disk) < 5
+    name, *_, host, disk = capsys.readouterr().out.splitlines()[-1].split()
+    assert name == "game=Pong,seed=0" and 7.1 < float(host) < 9 and 0.4 < float(disk) < 5
     assert not list(tmp_path.iterdir())
 
 

@@ -6,7 +6,9 @@ import platform
 import subprocess
 import sys
 import threading
+from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from dopamine_memento import machine
 from dopamine_memento.messages import INTERRUPTED, cause_in
@@ -14,6 +16,22 @@ from dopamine_memento.training.run_directory import SweepLayout
 from dopamine_memento.user_code import child_environment
 
 _LOG_TAIL_BYTES = 4096
+
+
+class Memory(NamedTuple):
+    """What a run takes of the host's memory, which depends on where it runs."""
+
+    fixed_bytes: float
+    learner_bytes: float  # An accelerator holds these itself.
+    worker_bytes: float
+    pool_lanes: Sequence[int]  # Training and evaluation have their own workers.
+    num_workers: int | None
+
+    def total_bytes(self, cores: int, on_cpu: bool) -> float:
+        each = machine.workers_for(cores) if self.num_workers is None else self.num_workers
+        # Without workers, the run's own process loads the game.
+        workers = max(1, sum(min(each, lanes) for lanes in self.pool_lanes))
+        return self.fixed_bytes + on_cpu * self.learner_bytes + workers * self.worker_bytes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,7 +43,7 @@ class Job:
     command: str
     drop_replay: bool
     digest: str  # Of all that decides whether a finished run is the one asked for.
-    memory_bytes: float
+    memory: Memory
     working_directory: Path
 
     @property

@@ -32,13 +32,17 @@ def run_sweep(
     layout.check_ours()
     if ray_address and not dry_run:
         executors.import_ray(ray_address)
-    needs, num_gpus = sizing.measure(points)
+    needs = sizing.measure(points)
     jobs = [_job(layout, point, need) for point, need in zip(points, needs, strict=True)]
+    place = None if ray_address else executors.place_here(jobs, resources, dry_run)
+    # A cluster's cores and devices are known only once it is joined.
+    cores = place.cores if place else resources.cores_per_run or 1
+    on_cpu = place.device == "CPU" if place else not resources.use_gpus
     table = pd.DataFrame(
         {
             "run": job.name,
             "status": "finished" if job.is_finished else "to run",
-            "memory_gb": need.memory_bytes / 1e9,
+            "memory_gb": need.memory.total_bytes(cores, on_cpu) / 1e9,
             "disk_gb": (need.disk_bytes - job.drop_replay * need.replay_disk_bytes) / 1e9,
         }
         for job, need in zip(jobs, needs, strict=True)
@@ -53,9 +57,9 @@ def run_sweep(
             return table
         old_log_sizes = list(map(status.log_size, jobs))
         with (
-            executors.on_ray(jobs, resources, ray_address)
-            if ray_address
-            else executors.on_this_machine(jobs, resources, num_gpus, len(points))
+            executors.on_this_machine(jobs, resources, place)
+            if place
+            else executors.on_ray(jobs, resources, str(ray_address))
         ) as results:
             failures = status.follow(jobs, results, old_log_sizes)
     if failures:
@@ -72,7 +76,7 @@ def _job(layout: SweepLayout, point: Point, needs: sizing.Needs) -> Job:
         point.sweep.command,
         point.sweep.drop_replay,
         hashlib.sha256(asked.encode()).hexdigest(),
-        needs.memory_bytes,
+        needs.memory,
         Path.cwd(),
     )
 
