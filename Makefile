@@ -8,7 +8,7 @@ demo: .venv/has-core
 	$(BIN)/dopamine-memento experiment --base_dir=runs/demo --gin_files=demo.gin
 
 test: .venv/has-test
-	$(BIN)/python -m pytest -q -n 2 --dist=loadgroup
+	tests/with_qt.sh .venv $(BIN)/python -m pytest -q -n 2 --dist=loadgroup
 
 lint: .venv/has-lint
 	$(BIN)/ruff check .

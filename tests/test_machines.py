@@ -1,6 +1,7 @@
 """What a sweep and a run take of a machine: memory, cores and accelerators."""
 
 import contextlib
+import os
 import subprocess
 import sys
 import time
@@ -12,7 +13,7 @@ import dopamine_memento as dm
 from dopamine_memento import machine
 from dopamine_memento.sweeps import executors, sizing
 from dopamine_memento.sweeps.grid import Resources, expand
-from tests.helpers import command_line, task_bindings
+from tests.helpers import ROOT, command_line, run_python, task_bindings
 
 ONE_SEED = ["seed/Axis.binding = 'Runner.seed'", "seed/Axis.values = [0]"]
 
@@ -119,3 +120,12 @@ def test_a_users_own_seed_parameter_is_sized_apart(tmp_path, monkeypatch):
     axes += ["maze/Axis.binding = 'SizedMaze.seed'", "maze/Axis.values = [0, 1, 2]"]
     points = expand([], axes).points
     assert len({sizing.variant_of("train", point.config) for point in points}) == 3
+
+
+@pytest.mark.parametrize(("ci", "summary"), [("true", "1 failed, 1 error"), ("", "2 skipped")])
+def test_in_ci_a_skipped_test_fails(ci, summary, tmp_path):
+    (tmp_path / "test_one.py").write_text("import pytest\ndef test_one(): pytest.skip()")
+    (tmp_path / "test_file.py").write_text("import pytest\npytest.importorskip('not_installed')")
+    options = ["-p", "tests.conftest", "--continue-on-collection-errors", tmp_path]
+    finished = run_python("-m", "pytest", *options, cwd=ROOT, env=os.environ | {"CI": ci})
+    assert summary in finished.stdout.splitlines()[-1]
