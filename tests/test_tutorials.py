@@ -1,9 +1,15 @@
 """The notebooks and the docs' example, as a user would run them."""
 
+import importlib.metadata
+import importlib.util
 import json
 import os
 import re
 import shlex
+import subprocess
+import sys
+from types import SimpleNamespace
+from unittest import mock
 
 import nbformat
 import pytest
@@ -65,6 +71,36 @@ def test_a_notebook_runs_from_the_wheel_and_its_cells_can_run_twice(path, site, 
     shown = [output.get("data", {}) for cell in cells for output in cell.outputs]
     assert any("image/png" in data for data in shown)
     assert any("data:video/mp4;base64" in data.get("text/html", "") for data in shown)
+
+
+def run_install_cell(path, installed, monkeypatch, pip=lambda: 0):
+    """Returns what it asks pip for, and whether it restarts the kernel."""
+    cell = next(c for c in nbformat.read(path, as_version=4).cells if c.cell_type == "code")
+    packages = [SimpleNamespace(name=name, version="2.1.3") for name in installed]
+    shell, run = mock.Mock(), mock.Mock(side_effect=lambda *_, **__: mock.Mock(returncode=pip()))
+    with monkeypatch.context() as patch:
+        patch.setattr(importlib.util, "find_spec", lambda name: name == "envpool")
+        patch.setattr(importlib.metadata, "distributions", lambda: packages)
+        patch.setattr(subprocess, "run", run)
+        exec(cell.source, {"get_ipython": lambda: shell})
+    command = run.call_args.args[0]
+    return command[command.index("--quiet") + 1 :], shell.kernel.do_shutdown.called
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("colab/*.ipynb")), ids=lambda path: path.stem)
+def test_the_install_cell_keeps_the_accelerator_and_the_kernel(path, tmp_path, monkeypatch):
+    for installed, wanted in [
+        (["numpy", "jax_cuda12_plugin", "nvidia-cudnn-cu12"], ["jax[cuda12]", "numpy==2.1.3"]),
+        (["jax-cuda13-plugin"], ["jax[cuda13-local]"]),
+        (["numpy", "libtpu"], ["jax[tpu]", "numpy==2.1.3"]),
+        ([], []),
+    ]:
+        assert run_install_cell(path, installed, monkeypatch) == (["..", *wanted], False)
+    with pytest.raises(RuntimeError, match="Installing failed"):
+        run_install_cell(path, [], monkeypatch, pip=lambda: 1)
+    (in_use := tmp_path / "in_use.py").touch()
+    monkeypatch.setitem(sys.modules, "in_use", SimpleNamespace(__file__=str(in_use)))
+    assert run_install_cell(path, [], monkeypatch, pip=lambda: os.utime(in_use, (0, 0)))[1]
 
 
 def test_the_docs_example_of_your_own_parts(tmp_path):
