@@ -5,10 +5,20 @@ import logging
 import jax
 import pytest
 
-from dopamine_memento import UserError, benchmark, load_baselines, train
+from dopamine_memento import UserError, benchmark, devices, load_baselines, train
+from dopamine_memento.benchmarks import suite
+from dopamine_memento.benchmarks.timing import Part
 from dopamine_memento.training.config import Config
 from dopamine_memento.training.runner import Runner
-from tests.helpers import SMALL_RAINBOW, TINY_ATARI, policy_bindings, results, task_bindings
+from tests.benchmark_parts import half_done, stuck
+from tests.helpers import (
+    SMALL_RAINBOW,
+    TINY_ATARI,
+    policy_bindings,
+    results,
+    started,
+    task_bindings,
+)
 
 EVALUATED = ["create_runner.schedule = 'continuous_train_and_eval'", "Runner.evaluation_steps = 30"]
 
@@ -63,3 +73,30 @@ def test_every_baseline_says_how_it_was_made():
     table = load_baselines()
     assert table[["command", "commit", "hardware", "wall_seconds"]].notna().all(axis=None)
     assert table.groupby("run")["frames"].is_monotonic_increasing.all()
+
+
+def test_a_failing_part_loses_no_other_figure(monkeypatch, capsys):
+    parts = [Part(half_done, (ending,)) for ending in ("error", "kill", "success")]
+    first = [Part(stuck, allowance_seconds=0.5), Part(stuck, needs="not_installed")]
+    monkeypatch.setitem(suite.GROUPS, "faulty", [*first, *parts])
+    table = benchmark(["faulty"]).set_index("name")
+    assert table["ratio"].dropna().to_dict() == {
+        f"Before {ending}": 3 for ending in ("error", "kill", "success")
+    }
+    late, error, kill = table["error"][table["value"].isna()]
+    assert "ran out of time" in late and "SIGKILL" in kill
+    assert error == "RuntimeError: RESOURCE_EXHAUSTED: no room"
+    said = capsys.readouterr().err
+    assert said.index("Before error: 6 steps/s") < said.index("Timing faulty: half_done kill")
+    assert "FAILED" in said.splitlines()[-1]
+
+
+def test_the_accelerator_group_is_allowed_under_eight_minutes():
+    assert sum(part.allowance_seconds for part in suite.GROUPS["accelerator"]) < 8 * 60 - 10
+
+
+def test_one_variable_forces_the_accelerators_path(monkeypatch):
+    monkeypatch.setenv(devices.FORCE_VARIABLE, "1")
+    agent, _ = started(task_bindings("Chain"))
+    assert agent.experience.frames.mirror is not None and devices.on_accelerator()
+    assert ("accelerator's path" in devices.describe_device()) != devices.has_accelerator()

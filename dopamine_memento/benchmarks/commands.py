@@ -1,6 +1,5 @@
 """Whole commands, timed through the functions that users call."""
 
-import importlib.util
 import subprocess
 import sys
 from collections.abc import Iterator, Sequence
@@ -10,7 +9,7 @@ from typing import Any
 import pandas as pd
 
 from dopamine_memento import devices, storage
-from dopamine_memento.benchmarks.timing import Row, duration
+from dopamine_memento.benchmarks.timing import Part, Row, duration
 from dopamine_memento.datasets.export import export_dataset
 from dopamine_memento.datasets.reading import METADATA
 from dopamine_memento.interference.measure import measure_interference
@@ -21,12 +20,14 @@ from dopamine_memento.scoring import evaluate
 
 # The first iteration warms up, and the second is timed.
 _TWO_ITERATIONS = "Runner.num_iterations = 2"
+_RATE = "train_average_steps_per_second"
+PPG_TARGET = (8e6 / 600, "8M steps in 10 minutes")
 
 
 def _train_on_atari(
     path: Path, files: Sequence[str], game: str, cpu_steps: int, *bindings: str
 ) -> pd.Series:
-    steps = 250_000 if devices.on_accelerator() else cpu_steps
+    steps = 250_000 if devices.has_accelerator() else cpu_steps
     common = [
         _TWO_ITERATIONS,
         f"create_atari_environment.game_name = {game!r}",
@@ -44,55 +45,42 @@ def _train_value_agent(
     return _train_on_atari(path, files, game, cpu_steps, *as_later_on, *bindings)
 
 
-def _time_dopamine(agent: str, game: str, seconds: float) -> Sequence[float | None]:
-    if importlib.util.find_spec("dopamine") is None:
-        return None, None
+def peer_row(phase: str, agent: str, game: str) -> str:
+    return f"{phase}, Dopamine's {agent}, {game}"
+
+
+def dopamine(game: str, seconds: float, scratch: Path, agent: str) -> Iterator[Row]:
     script = [sys.executable, "-P", str(Path(__file__).with_name("peer.py"))]
     peer = subprocess.run([*script, agent, game, str(seconds)], capture_output=True, text=True)
     if peer.returncode:
         raise UserError(f"Dopamine's own agent failed: {cause_in(peer.stderr)}")
-    return [float(line) for line in peer.stdout.split()[-2:]]
+    for phase, speed in zip(("Training", "Evaluation"), peer.stdout.split()[-2:], strict=True):
+        yield Row(peer_row(phase, agent, game), float(speed), "steps/s")
 
 
-def published(game: str, seconds: float, scratch: Path) -> Iterator[Row]:
-    """The published schedule, beside Dopamine where that is installed."""
-    for agent in ("dqn", "rainbow"):
-        training, evaluation = _time_dopamine(agent, game, seconds)
-        evaluated = ["create_runner.schedule = 'continuous_train_and_eval'"]
-        evaluated.append(
-            f"Runner.evaluation_steps = {125_000 if devices.on_accelerator() else 5000}"
-        )
-        last = _train_value_agent(scratch / agent, [agent], game, int(200 * seconds), *evaluated)
-        for phase, title, peer in (
-            ("train", "Training", training),
-            ("eval", "Evaluation", evaluation),
-        ):
-            speed = last[f"{phase}_average_steps_per_second"]
-            yield Row(
-                f"{title}, {agent}, {game}", speed, "steps/s", peer, "Dopamine" if peer else ""
-            )
+def published(game: str, seconds: float, scratch: Path, agent: str) -> Iterator[Row]:
+    evaluated = [
+        "create_runner.schedule = 'continuous_train_and_eval'",
+        f"Runner.evaluation_steps = {125_000 if devices.has_accelerator() else 5000}",
+    ]
+    last = _train_value_agent(scratch, [agent], game, int(200 * seconds), *evaluated)
+    for phase, key in (("Training", _RATE), ("Evaluation", "eval_average_steps_per_second")):
+        name, peer = f"{phase}, {agent}, {game}", peer_row(phase, agent, game)
+        yield Row(name, last[key], "steps/s", limited_by="Dopamine", beside=peer)
 
 
-def other_agents(game: str, seconds: float, scratch: Path) -> Iterator[Row]:
-    key = "train_average_steps_per_second"
-    for files, steps_a_second in (
-        (["c51"], 200),
-        (["rainbow_cts"], 200),
-        (["rainbow", "fast"], 200),
-        (["rainbow", "small"], 700),
-    ):
-        name = " + ".join(files)
-        last = _train_value_agent(scratch / name, files, game, int(steps_a_second * seconds))
-        yield Row(f"Training, {name}, {game}", last[key], "steps/s")
-    last = _train_on_atari(scratch / "ppo", ["ppo"], game, 2048)
-    yield Row(f"Training, ppo, {game}", last[key], "steps/s")
+def atari(game: str, seconds: float, scratch: Path, *files: str) -> Iterator[Row]:
+    if "ppo" in files:
+        last = _train_on_atari(scratch, files, game, 2048)
+    else:
+        steps = int(seconds * (700 if "small" in files else 200))
+        last = _train_value_agent(scratch, files, game, steps)
+    yield Row(f"Training, {' + '.join(files)}, {game}", last[_RATE], "steps/s")
 
 
-def _train_on_procgen(name: str, scratch: Path) -> Iterator[Row]:
+def procgen(game: str, seconds: float, scratch: Path, name: str, base: str = "") -> Iterator[Row]:
     """For PPG, each iteration is one whole cycle of rollouts and an auxiliary phase."""
-    if importlib.util.find_spec("envpool") is None:
-        return
-    full, is_on_policy = devices.on_accelerator(), name.startswith("pp")
+    full, is_on_policy = devices.has_accelerator(), name.startswith("pp")
     bindings = [
         _TWO_ITERATIONS,
         "create_procgen_environment.game_name = 'starpilot'",
@@ -102,30 +90,13 @@ def _train_on_procgen(name: str, scratch: Path) -> Iterator[Row]:
         *(["auxiliary_period = 4"] if name.startswith("ppg") and not full else []),
     ]
     files = [f"procgen/{name}.gin", *([] if full else ["procgen/small.gin"])]
-    speed = train(scratch / name, files, bindings)["train_average_steps_per_second"].iloc[-1]
-    target = (8e6 / 600, "8M steps in 10 minutes") if full and name == "ppg" else ()
-    yield Row(f"Training, {name}{'' if full else ' + small'}, StarPilot", speed, "steps/s", *target)
+    speed = train(scratch, files, bindings)[_RATE].iloc[-1]
+    title = "Training, {}, StarPilot" if full else "Training, {} + small, StarPilot"
+    row = Row(title.format(name), speed, "steps/s", *(PPG_TARGET if full and name == "ppg" else ()))
+    yield row._replace(limited_by=base, beside=title.format(base)) if base else row
 
 
-def procgen(game: str, seconds: float, scratch: Path) -> Iterator[Row]:
-    for name in ("ppo", "ppg"):
-        yield from _train_on_procgen(name, scratch)
-
-
-def alternatives(game: str, seconds: float, scratch: Path) -> Iterator[Row]:
-    """Each beside the agent that it builds on."""
-    for base, *names in (
-        ("ppo", "ppo_noisy", "ppo_drac", "ppo_ucb_drac", "ppo_mixreg", "ppo_recurrent"),
-        ("ppg", "ppg_recurrent"),
-        ("rainbow", "rainbow_noisy", "sac"),
-    ):
-        for plain in _train_on_procgen(base, scratch):
-            for name in names:
-                (row,) = _train_on_procgen(name, scratch)
-                yield row._replace(limit=plain.value, limited_by=base)
-
-
-def experience(game: str, seconds: float, scratch: Path) -> Iterator[Row]:
+def experience(game: str, seconds: float, scratch: Path, use: str) -> Iterator[Row]:
     """What reads a finished run: 20,000 steps of random play, with the small network."""
     _train_on_atari(scratch, ["rainbow", "small"], game, 10_000, "min_replay_history = 1e9")
 
@@ -135,12 +106,15 @@ def experience(game: str, seconds: float, scratch: Path) -> Iterator[Row]:
         return sum(lengths) / taken
 
     short = ["JaxRainbowAgent.epsilon_eval = 0.1"]
-    yield Row(f"evaluate, 100 episodes, {game}", evaluation_rate(num_episodes=100), "steps/s")
-    filmed = evaluation_rate(num_episodes=1, video=scratch / "video.mp4")
-    yield Row("evaluate, 1 episode with video", filmed, "steps/s", 15, "real time")
-    taken = duration(lambda: export_dataset(scratch))
-    exported = storage.read_json(scratch / "rlds" / METADATA)["transitions"]
-    yield Row("export", exported / taken, "steps/s")
+    if use == "evaluate":
+        yield Row(f"evaluate, 100 episodes, {game}", evaluation_rate(num_episodes=100), "steps/s")
+    elif use == "video":
+        filmed = evaluation_rate(num_episodes=1, video=scratch / "video.mp4")
+        yield Row("evaluate, 1 episode with video", filmed, "steps/s", 15, "real time")
+    else:
+        taken = duration(lambda: export_dataset(scratch))
+        exported = storage.read_json(scratch / "rlds" / METADATA)["transitions"]
+        yield Row("export", exported / taken, "steps/s")
 
 
 def analysis(game: str, seconds: float, scratch: Path) -> Iterator[Row]:
@@ -169,3 +143,25 @@ def start_up(game: str, seconds: float, scratch: Path) -> Iterator[Row]:
     imports = run("-c", "import flax.linen, optax, orbax.checkpoint")
     name = "Start, first updates and a checkpoint"
     yield Row(name, run("-m", "dopamine_memento", "train", *flags), "s", imports, "importing JAX")
+
+
+PUBLISHED = [
+    part
+    for agent in ("dqn", "rainbow")
+    for part in (Part(dopamine, (agent,), needs="dopamine"), Part(published, (agent,)))
+]
+OTHER_AGENTS = [
+    Part(atari, tuple(files.split()))
+    for files in ("c51", "rainbow_cts", "rainbow fast", "rainbow small", "ppo")
+]
+PROCGEN = [Part(procgen, (name,), needs="envpool") for name in ("ppo", "ppg")]
+# Each is set beside the agent that it builds on.
+ALTERNATIVES = [
+    Part(procgen, arguments, needs="envpool")
+    for base, *names in (
+        ("ppo", "ppo_noisy", "ppo_drac", "ppo_ucb_drac", "ppo_mixreg", "ppo_recurrent"),
+        ("ppg", "ppg_recurrent"),
+        ("rainbow", "rainbow_noisy", "sac"),
+    )
+    for arguments in [(base,), *((name, base) for name in names)]
+]

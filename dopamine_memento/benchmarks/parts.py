@@ -78,18 +78,15 @@ def emulator(game: str, seconds: float, scratch: Path) -> Iterator[Row]:
     yield Row(f"Emulator alone, {game}", ours, "steps/s", theirs, "AtariVectorEnv")
 
 
-def learner(game: str, seconds: float, scratch: Path) -> Iterator[Row]:
+def learner(game: str, seconds: float, scratch: Path, name: str) -> Iterator[Row]:
     square, multiply = jnp.ones((2048, 2048)), jax.jit(jnp.matmul)
     flops = rate(lambda: 2.0 * 2048 * multiply(square, square).block_until_ready().size, 1)
-    for name in ("dqn", "rainbow"):
-        setup = _setup(f"{name}.gin", game)
-        agent = _value_agent(setup)
-        _fill(agent, _recording(setup, 50), 1600)
-        updates = _updates_per_second(agent, seconds)
-        limit = _STEPS_PER_UPDATE * flops / _FLOPS_PER_UPDATE
-        yield Row(
-            f"Learner alone, {name}", _STEPS_PER_UPDATE * updates, "steps/s", limit, "arithmetic"
-        )
+    setup = _setup(f"{name}.gin", game)
+    agent = _value_agent(setup)
+    _fill(agent, _recording(setup, 50), 1600)
+    updates = _updates_per_second(agent, seconds)
+    limit = _STEPS_PER_UPDATE * flops / _FLOPS_PER_UPDATE
+    yield Row(f"Learner alone, {name}", _STEPS_PER_UPDATE * updates, "steps/s", limit, "arithmetic")
 
 
 def _updates_per_second(agent: ValueAgent, seconds: float) -> float:
@@ -112,13 +109,13 @@ def cts(game: str, seconds: float, scratch: Path) -> Iterator[Row]:
     yield Row(f"CTS on one core, {game}", frames, "frames/s", 2000, "target, at least")
 
 
-def replay(game: str, seconds: float, scratch: Path) -> Iterator[Row]:
-    for capacity in (10_000, 1_000_000):
-        setup = _setup("rainbow.gin", game, f"replay_capacity = {capacity}")
-        agent = _value_agent(setup)
-        _fill(agent, _recording(setup, 300), capacity + 1000)
-        ours, copying = _batches_per_second(agent, seconds / 2)
-        yield Row(f"Replay of {capacity:,}", ours, "batches/s", copying, "copying the frames")
+def replay(game: str, seconds: float, scratch: Path, size: str) -> Iterator[Row]:
+    capacity = int(size)
+    setup = _setup("rainbow.gin", game, f"replay_capacity = {capacity}")
+    agent = _value_agent(setup)
+    _fill(agent, _recording(setup, 300), capacity + 1000)
+    ours, copying = _batches_per_second(agent, seconds / 2)
+    yield Row(f"Replay of {capacity:,}", ours, "batches/s", copying, "copying the frames")
 
 
 def _batches_per_second(agent: ValueAgent, seconds: float) -> tuple[float, float]:
