@@ -72,7 +72,7 @@ def _agrees_with_logs(checkpoint: Path, run: Path) -> bool:
 
 
 def read_weights(path: Path) -> dict[str, np.ndarray]:
-    """Through Orbax's storage layer, which unlike Orbax looks up nothing that the files name."""
+    """Through Orbax's storage layer alone, so nothing that the files name is imported."""
     import tensorstore
 
     try:
