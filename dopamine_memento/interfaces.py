@@ -40,7 +40,15 @@ class EnvSpec:
     frame_dtype: str
     num_actions: int
     frames_per_step: int = 1
-    max_episode_steps: int | None = None
+    max_episode_steps: int | None = None  # The environment's own limit, where it is known.
+    class_name: str | None = None  # Of a Gymnasium environment.
+
+    def is_called(self, stored_name: str) -> bool:
+        """Whether a stored run, snapshot or dataset that names this game may be of it.
+
+        Format 1 knew some registered environments only by their class, such as `AtariEnv`.
+        """
+        return stored_name in (self.game, self.class_name)
 
 
 class Step(NamedTuple):

@@ -1,5 +1,7 @@
 """Small configurations and stand-ins that several test files share."""
 
+import copy
+import functools
 import hashlib
 import shutil
 import subprocess
@@ -96,7 +98,7 @@ def _as_bindings(overrides):
 
 
 def open_pool(game, num_lanes=1, stack_size=1, limit=1000, num_workers=0):
-    game = game if hasattr(game, "open") else GymGame.from_instance(game)
+    game = game if hasattr(game, "open") else GymGame(functools.partial(copy.deepcopy, game))
     return EnvPool(LaneSettings(game, stack_size, limit, True), num_lanes, num_workers)
 
 

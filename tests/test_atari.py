@@ -1,3 +1,4 @@
+import collections
 import dataclasses
 import hashlib
 import json
@@ -7,7 +8,7 @@ import cv2
 import numpy as np
 import pytest
 
-from dopamine_memento.envs import snapshots
+from dopamine_memento.envs import atari, snapshots
 from dopamine_memento.envs.atari import AtariPreprocessing, create_atari_environment, unwrap_reward
 from dopamine_memento.envs.games import ATARI_GAMES
 from dopamine_memento.messages import UserError
@@ -58,12 +59,53 @@ def test_snapshots_restore_exactly_in_a_new_process(games, tmp_path):
     assert json.loads(run_python("-c", script, tmp_path, check=True).stdout) == expected
 
 
+@pytest.mark.parametrize(
+    "name",
+    [
+        "Qbert",
+        "Tetris",
+        *(pytest.param(name, marks=pytest.mark.slow) for name in ATARI_GAMES if name != "Qbert"),
+    ],
+)
+def test_a_restore_is_exact_whatever_the_emulator_did_before(name):
+    game, rng = create_atari_environment(name), np.random.default_rng(0)
+    original, num_actions = game.open(rng), game.spec.num_actions
+    for steps in (0, 1, 50):
+        original.reset(power_on=False)
+        for action in rng.integers(num_actions, size=steps):
+            original.step(action)
+        state, expected = original.save(), play_on(original, rng, num_actions)
+        other = game.open(rng)
+        for before in ("loading the ROM", "play", "a reset"):
+            if before == "a reset":
+                other.reset(power_on=False)
+            other.load(state, fresh_noise=False)
+            assert play_on(other, rng, num_actions) == expected, (steps, before)
+
+
+def test_a_restore_is_exact_at_every_frame_of_yars_revenge():
+    """Here some frames in the middle of a game leave more behind than ALE saves."""
+    game = create_atari_environment("YarsRevenge", sticky_actions=False)
+    game = dataclasses.replace(game, preprocessing=AtariPreprocessing(frame_skip=1))
+    original, other = (game.open(np.random.default_rng(0)) for _ in range(2))
+    original.reset(power_on=True)
+    recent = collections.deque(maxlen=100)  # Frame 934 is one.
+    for action in np.random.default_rng(0).integers(18, size=1000):
+        state = original.save()
+        original.step(action)
+        recent.append((state, action, original.save()["ram_digest"]))
+    for state, action, expected in reversed(recent):
+        other.load(state, fresh_noise=False)
+        other.step(action)
+        assert other.save()["ram_digest"] == expected
+
+
 def test_the_suite_has_sixty_games():
     assert len(set(ATARI_GAMES)) == 60 and "Qbert" in ATARI_GAMES
 
 
 def test_ten_thousand_restores_stay_right():
-    lane, game = lane_after("Qbert", 100)
+    lane, game = lane_after("Qbert", 101)
     snapshot = lane.snapshot()
     for _ in range(10_000):
         lane._emulator.load(snapshot.emulator_state, fresh_noise=False)
@@ -172,11 +214,48 @@ def test_a_rolled_over_counter_gives_the_true_reward(reward, counter, expected):
     assert unwrap_reward(reward, counter) == expected
 
 
-@pytest.mark.parametrize(
-    "name", ["breakout", "Breakout", "ALE/Breakout-v5", "BreakoutNoFrameskip-v4"]
-)
+@pytest.mark.parametrize("name", ["breakout", "Breakout", "ALE/Breakout-v5"])
 def test_game_spellings(name):
     assert create_atari_environment(name).spec.game == "Breakout"
+    assert atari.plain_game_name(name) == name
+
+
+@pytest.mark.parametrize(
+    ("suffix", "sticky"),
+    [
+        ("NoFrameskip-v4", False),
+        ("NoFrameskip-v0", True),
+        ("-v4", False),
+        ("Deterministic-v4", False),
+        ("-ram-v0", True),
+        ("-ramNoFrameskip-v4", False),
+    ],
+)
+def test_an_id_that_means_other_settings_is_refused_with_the_bindings_to_use(suffix, sticky):
+    with pytest.raises(UserError, match=f"game_name = 'Breakout' and sticky_actions = {sticky}"):
+        create_atari_environment(f"Breakout{suffix}")
+    assert atari.plain_game_name(f"Breakout{suffix}") == "Breakout"
+
+
+def test_each_mode_and_difficulty_is_a_game_of_its_own():
+    def start(**flavour):
+        game = create_atari_environment("SpaceInvaders", **flavour)
+        with open_pool(game, limit=60) as envs:
+            envs.restart([0])
+            for _ in range(60):
+                step, episodes = advance(envs, 1)
+        return game, step.observation.tobytes(), episodes[0].plateau
+
+    flavours = [{}, {"mode": 1}, {"difficulty": 1}, {"mode": 0, "difficulty": 0}]
+    games, screens, plateaus = zip(*(start(**flavour) for flavour in flavours), strict=True)
+    assert len(set(screens)) == 3 and screens[0] == screens[3]
+    snapshots.verify([plateaus[1]], games[1], 1)
+    snapshots.verify([plateaus[0]], games[3], 1)
+    for snapshot, game in ((0, 1), (1, 0), (2, 0)):
+        with pytest.raises(UserError, match=r"taken with create_atari_environment\.mode"):
+            snapshots.verify([plateaus[snapshot]], games[game], 1)
+    with pytest.raises(UserError, match=r"difficulty: SpaceInvaders has \[0, 1\], not 2"):
+        create_atari_environment("SpaceInvaders", difficulty=2)
 
 
 def test_wrong_games_are_named():

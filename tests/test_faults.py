@@ -37,6 +37,10 @@ PPG = [binding for binding in TINY_ATARI if binding.startswith(("create", "Atari
 PPG += ["PPOAgent.rollout_steps = 16", "PPOAgent.minibatch_size = 64", "auxiliary_period = 5"]
 AGENTS = {
     "rainbow": (SMALL_RAINBOW, [*TINY_ATARI, *LONGER]),
+    "qbert": (
+        SMALL_RAINBOW,
+        [*TINY_ATARI, *LONGER, "create_atari_environment.game_name = 'Qbert'"],
+    ),
     "rainbow_cts": (["atari/rainbow_cts.gin", "atari/small.gin"], [*TINY_ATARI, *LONGER]),
     "memento": ([*SMALL_RAINBOW, "memento.gin"], [*TINY_ATARI, *LONGER]),
     "ppg": (["atari/ppg.gin", "atari/small.gin"], [*PPG, *LONGER]),
@@ -91,7 +95,7 @@ def kill_at_random(path, process, rng):
 
 @pytest.mark.parametrize(
     ("agent", "kills"),
-    [("rainbow", 2), *(pytest.param(name, 13, marks=pytest.mark.slow) for name in AGENTS)],
+    [("qbert", 2), *(pytest.param(name, 13, marks=pytest.mark.slow) for name in AGENTS)],
 )
 def test_a_run_killed_at_random_moments_ends_as_the_unbroken_one(agent, kills, tmp_path):
     files, bindings = AGENTS[agent]

@@ -116,7 +116,7 @@ def test_a_launch_in_a_stochastic_environment_draws_new_noise_and_can_be_saved_a
 
 
 def test_an_unrepeatable_environment_refuses_snapshots_but_resumes_with_new_episodes():
-    game = GymGame.from_instance(Unrepeatable([]))
+    game = GymGame(lambda: Unrepeatable([]))
     with open_pool(game) as envs:
         envs.restart([0])
         advance(envs, 0)
@@ -145,7 +145,7 @@ class DefinedInMain(gymnasium.Env):
     def step(self, action):
         time.sleep(600)
 
-envs = EnvPool(LaneSettings(GymGame.from_instance(DefinedInMain()), 1, 10), 2, 2)
+envs = EnvPool(LaneSettings(GymGame(DefinedInMain), 1, 10), 2, 2)
 print(*envs.restart([0]).observation.astype(int).ravel(), flush=True)
 envs.send(np.array([0, -1]))
 time.sleep(600)

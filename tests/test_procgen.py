@@ -67,6 +67,18 @@ def test_a_level_times_out_without_terminating_and_a_launch_keeps_its_limit():
     assert (episode.length, episode.terminated, episode.level) == (20, False, 3)
 
 
+@pytest.mark.parametrize("recipe", ["ppo", "ppg", "dqn", "rainbow", "sac"])
+def test_a_time_out_is_terminal_in_the_shipped_recipes(recipe):
+    bindings = ["create_procgen_environment.game_name = 'maze'"]
+    with Config().extend([f"procgen/{recipe}.gin"], bindings).active():
+        game = create_procgen_environment()
+    with open_pool(game) as envs:
+        envs.restart([0])
+        steps = [advance(envs, 4)[0] for _ in range(500)]
+    assert [step.is_terminal[0] for step in steps] == [False] * 499 + [True]
+    assert steps[-1].score[0] == 0 and game.spec.max_episode_steps == 500
+
+
 def levels_played(files, seed, for_evaluation, episodes):
     bindings = ["create_procgen_environment.game_name = 'bigfish'"]
     with Config().extend(["procgen/ppo.gin", *files], bindings).active():

@@ -94,3 +94,5 @@ PROCGEN_REFERENCE_SCORES: dict[str, dict[str, tuple[float, float]]] = {
     "starpilot": {"easy": (2.5, 64), "hard": (1.5, 35)},
 }
 PROCGEN_GAMES = tuple(PROCGEN_REFERENCE_SCORES)
+
+MINATAR_GAMES = ("asterix", "breakout", "freeway", "seaquest", "space_invaders")

@@ -1,28 +1,49 @@
 """Any Gymnasium environment with discrete actions."""
 
-import copy
+import contextlib
 import functools
-from collections.abc import Callable
+import importlib
+import sys
+import warnings
+from collections.abc import Callable, Iterator
 from typing import Any
 
+import ale_py
 import gin
 import gymnasium
 import numpy as np
 from gymnasium import spaces
+from gymnasium.wrappers import TimeLimit
 
+from dopamine_memento.envs.noise import Noise
+from dopamine_memento.envs.observations import GymObservations
+from dopamine_memento.envs.pictures import draw_planes, to_picture
 from dopamine_memento.envs.replayed import ReplayedEmulator
-from dopamine_memento.interfaces import EnvSpec, Outcome
+from dopamine_memento.envs.shipping import WithBindings
+from dopamine_memento.interfaces import EnvSpec, Outcome, State
 from dopamine_memento.messages import UserError
 
 
 class GymGame:
+    """Each lane calls `make` for an environment of its own."""
+
     def __init__(self, make: Callable[[], gymnasium.Env], time_limit: int | None = None) -> None:
-        self._make = make
-        with make() as env:
-            name = env.spec.id if env.spec else type(env.unwrapped).__name__
+        self._make = WithBindings(make)
+        self.observations = GymObservations()
+        with make() as env, make() as other:
+            name = _name(env.unwrapped)
+            if env.unwrapped is other.unwrapped:
+                raise UserError(
+                    f"Runner.create_environment_fn returns the same {name} each time, but each "
+                    "lane needs its own. Build the environment inside the function."
+                )
             if not isinstance(env.action_space, spaces.Discrete):
                 raise UserError(f"{name} needs discrete actions, but has {env.action_space}.")
-            frame = _to_frame(env.observation_space, env.reset(seed=0)[0])
+            self.observations.check_space(name, env.observation_space)
+            with Noise(env):
+                frame = self.observations.to_frame(env.observation_space, env.reset(seed=0)[0])
+            limits = [time_limit, *(wrapper._max_episode_steps for wrapper in _time_limits(env))]
+            self._registration = gymnasium.registry.get(name)
             self.spec = EnvSpec(
                 suite="gymnasium",
                 game=name,
@@ -30,20 +51,21 @@ class GymGame:
                 frame_shape=frame.shape,
                 frame_dtype=frame.dtype.name,
                 num_actions=int(env.action_space.n),
-                max_episode_steps=time_limit,
+                max_episode_steps=min(filter(None, limits), default=None),
+                class_name=type(env.unwrapped).__name__,
             )
 
-    @classmethod
-    def from_instance(cls, env: gymnasium.Env) -> "GymGame":
-        """A game whose lanes are copies of `env`."""
-        time_limit = None
-        # Lanes apply the limit themselves, so that a launch gets a new one.
-        if isinstance(env, gymnasium.wrappers.TimeLimit):
-            time_limit, env = env._max_episode_steps, env.env
-        return cls(functools.partial(copy.deepcopy, env), time_limit)
+    def make(self) -> gymnasium.Env:
+        if self._registration:  # A worker has not run the notebook or script that registered it.
+            gymnasium.registry.setdefault(self.spec.game, self._registration)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*Overriding environment")
+            env = self._make()
+        # The lane applies this limit, so that the state at which it falls can be a plateau.
+        return env.env if type(env) is TimeLimit else env
 
     def open(self, rng: np.random.Generator, for_evaluation: bool = False) -> "GymEmulator":
-        return GymEmulator(self._make(), rng)
+        return GymEmulator(self.make(), self.observations, rng)
 
 
 @gin.configurable(module="gym_lib")
@@ -52,6 +74,9 @@ def create_gym_environment(
 ) -> GymGame:
     """A registered environment; `options` go to `gymnasium.make`."""
     try:
+        namespaces = {spec.namespace for spec in gymnasium.registry.values()}
+        if environment_name.startswith("MinAtar/") and "MinAtar" not in namespaces:
+            importlib.import_module("minatar.gym").register_envs()
         with gymnasium.make(environment_name, **(options or {})) as env:
             spec = env.spec
     except (gymnasium.error.Error, ImportError, TypeError) as error:
@@ -61,39 +86,96 @@ def create_gym_environment(
     return GymGame(make, spec.max_episode_steps)
 
 
-def _to_frame(space: spaces.Space, observation: Any) -> np.ndarray:
-    """Boxes keep their shape; other spaces become flat vectors. Only bytes stay bytes."""
-    is_box = isinstance(space, spaces.Box)
-    frame = np.array(observation if is_box else spaces.flatten(space, observation), ndmin=1)
-    return frame.astype(np.uint8 if is_box and space.dtype == np.uint8 else np.float32)
+def _name(env: gymnasium.Env) -> str:
+    """The registered id; or the class, with its game where one class plays several."""
+    if env.spec:
+        return env.spec.id
+    if minatar := _minatar_game(env):
+        return f"{type(env).__name__}/{minatar.env_name}"
+    return type(env).__name__ + (f"/{env._game}" if isinstance(env, ale_py.AtariEnv) else "")
+
+
+def _minatar_game(env: gymnasium.Env) -> Any:
+    adapter = sys.modules.get("minatar.gym")
+    return adapter and isinstance(env, adapter.BaseEnv) and env.game
+
+
+def _time_limits(env: gymnasium.Env) -> Iterator[Any]:
+    while isinstance(env, gymnasium.Wrapper):
+        if isinstance(env, TimeLimit):
+            yield env
+        env = env.env
 
 
 class GymEmulator(ReplayedEmulator):
-    def __init__(self, env: gymnasium.Env, rng: np.random.Generator) -> None:
+    """An episode is a function of its seed, which reaches every generator that can be found."""
+
+    def __init__(
+        self, env: gymnasium.Env, observations: GymObservations, rng: np.random.Generator
+    ) -> None:
         super().__init__(rng)
         assert isinstance(env.action_space, spaces.Discrete)
         self._env = env
+        self._to_frame = functools.partial(observations.to_frame, env.observation_space)
         self._first_action = int(env.action_space.start)
+        self._noise = Noise(env)
+        self._has_begun = False
+        # MinAtar's held sticky action survives a reset, so it is part of an episode's beginning.
+        self._minatar = _minatar_game(env.unwrapped)
+
+    def reset(self, power_on: bool) -> np.ndarray:
+        if self._minatar and power_on:
+            self._minatar.last_action = 0
+        return super().reset(power_on)
+
+    def save(self) -> State:
+        return super().save() | ({"held_action": self._held_action} if self._minatar else {})
+
+    def load(self, state: State, fresh_noise: bool) -> None:
+        if self._minatar:
+            # States of format 1 do not say which it was.
+            *others, last = [state["held_action"]] if "held_action" in state else range(6)
+            for self._minatar.last_action in others:
+                with contextlib.suppress(UserError):
+                    return super().load(state, fresh_noise)
+            self._minatar.last_action = last
+        super().load(state, fresh_noise)
 
     def level(self) -> None:
         return None
 
     def screenshot(self) -> np.ndarray | None:
         if self._env.render_mode == "rgb_array":
-            return np.array(self._env.render())
-        is_colour_image = self._frame.dtype == np.uint8 and self._frame.shape[2:] == (3,)
-        return self._frame if is_colour_image else None
+            return to_picture(np.asarray(self._env.render()))
+        if self._frame.ndim == 3 and self._env.observation_space.dtype == bool:
+            return draw_planes(self._frame)
+        return to_picture(self._frame) if self._frame.shape[2:] == (3,) else None
+
+    def close(self) -> None:
+        self._env.close()
 
     def _draw_seed(self) -> int:
         return int(self._rng.integers(2**31))
 
     def _begin(self, seed: int) -> np.ndarray:
-        return _to_frame(self._env.observation_space, self._env.reset(seed=seed)[0])
+        self._held_action = self._minatar and self._minatar.last_action
+        self._noise.seed(seed)
+        with self._noise:
+            observation, _ = self._env.reset(seed=seed)
+        if not self._has_begun:  # Some environments build their parts at the first reset.
+            self._noise.find_generators()
+            self._has_begun = True
+        return self._to_frame(observation)
 
     def _advance(self, action: int) -> Outcome:
-        observation, reward, terminated, truncated, _ = self._env.step(self._first_action + action)
-        frame = _to_frame(self._env.observation_space, observation)
-        return Outcome(frame, float(reward), bool(terminated), bool(truncated))
+        with self._noise:
+            shown, reward, terminated, truncated, _ = self._env.step(self._first_action + action)
+        return Outcome(self._to_frame(shown), float(reward), bool(terminated), bool(truncated))
 
-    def _reseed(self, seed: int) -> None:
+    def _launch(self, seed: int, version: int) -> None:
+        if version > 1:
+            self._noise.find_generators()
+            self._noise.seed(seed)
+            for wrapper in _time_limits(self._env):
+                wrapper._elapsed_steps = 0
         self._env.unwrapped.np_random = np.random.default_rng(seed)

@@ -125,7 +125,7 @@ class EnvPool:
                 group = LaneGroup(settings, range(num_lanes), num_lanes, memory)
                 self._groups.append(_InProcess(group))
             else:
-                runs_users_code = settings.game.spec.suite not in ("atari", "procgen")
+                runs_users_code = settings.game.spec.suite not in ("atari", "minatar", "procgen")
                 packed = shipping.pack(settings, with_bindings=runs_users_code)
                 for lanes in np.array_split(np.arange(num_lanes), num_workers):
                     worker = _Worker(file.fileno(), timeout_seconds)

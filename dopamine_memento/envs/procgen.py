@@ -48,10 +48,11 @@ class ProcgenGame:
     task: str
     training_levels: range
     evaluation_levels: range
+    terminal_on_time_out: bool
 
     def open(self, rng: np.random.Generator, for_evaluation: bool = False) -> "ProcgenEmulator":
         levels = self.evaluation_levels if for_evaluation else self.training_levels
-        return ProcgenEmulator(self.task, levels, rng)
+        return ProcgenEmulator(self, levels, rng)
 
 
 @gin.configurable(module="procgen_lib")
@@ -61,8 +62,13 @@ def create_procgen_environment(
     start_level: _Level = 0,
     distribution_mode: Literal["easy", "hard"] = "easy",
     evaluation_levels: Literal["all", "training"] = "all",
+    terminal_on_time_out: bool = False,
 ) -> ProcgenGame:
-    """Training draws from `num_levels` levels from `start_level` on; 0 means all of them."""
+    """Training draws from `num_levels` levels from `start_level` on; 0 means all of them.
+
+    With `terminal_on_time_out`, a level whose own time runs out has no value beyond, as in the
+    original Procgen. Without it the learner bootstraps there, so stalling costs nothing.
+    """
     game = re.sub(r"^procgen|-v\d+$|[^a-z]", "", game_name.lower())
     if game not in PROCGEN_GAMES:
         raise UserError(
@@ -70,9 +76,12 @@ def create_procgen_environment(
             + suggest(game, PROCGEN_GAMES)
         )
     levels = _ALL_LEVELS[start_level:][: num_levels or None]
-    spec = EnvSpec("procgen", game, f"envpool {_envpool().__version__}", (64, 64, 3), "uint8", 15)
     task = f"{game.title()}{distribution_mode.title()}-v0"
-    return ProcgenGame(spec, task, levels, _ALL_LEVELS if evaluation_levels == "all" else levels)
+    emulator = f"envpool {_envpool().__version__}"
+    limit = _envpool().make_spec(task).config.max_episode_steps
+    spec = EnvSpec("procgen", game, emulator, (64, 64, 3), "uint8", 15, max_episode_steps=limit)
+    evaluated = _ALL_LEVELS if evaluation_levels == "all" else levels
+    return ProcgenGame(spec, task, levels, evaluated, terminal_on_time_out)
 
 
 class ProcgenEmulator(ReplayedEmulator):
@@ -81,9 +90,9 @@ class ProcgenEmulator(ReplayedEmulator):
     So the lane's own generator chooses the levels, and any moment can be restored by replay.
     """
 
-    def __init__(self, task: str, levels: range, rng: np.random.Generator) -> None:
+    def __init__(self, game: ProcgenGame, levels: range, rng: np.random.Generator) -> None:
         super().__init__(rng)
-        self._task = task
+        self._game = game
         self._levels = levels
 
     def level(self) -> int:
@@ -97,13 +106,14 @@ class ProcgenEmulator(ReplayedEmulator):
 
     def _begin(self, seed: int) -> np.ndarray:
         self._pool = _envpool().make_gymnasium(
-            self._task, num_envs=1, seed=0, channel_first=False, num_levels=1, start_level=seed
+            self._game.task, num_envs=1, seed=0, channel_first=False, num_levels=1, start_level=seed
         )
         return self._pool.reset()[0][0]
 
     def _advance(self, action: int) -> Outcome:
         frames, rewards, terminated, truncated, _ = self._pool.step(np.array([action], np.int32))
-        return Outcome(frames[0], float(rewards[0]), bool(terminated[0]), bool(truncated[0]))
+        is_terminal = terminated[0] or (truncated[0] and self._game.terminal_on_time_out)
+        return Outcome(frames[0], float(rewards[0]), bool(is_terminal), bool(truncated[0]))
 
-    def _reseed(self, seed: int) -> None:
-        """A level is deterministic."""
+    def _launch(self, seed: int, version: int) -> None:
+        """A level is deterministic, and its clock is part of the game."""

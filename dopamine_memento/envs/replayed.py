@@ -5,8 +5,12 @@ import hashlib
 
 import numpy as np
 
+from dopamine_memento.envs.history import ActionHistory
 from dopamine_memento.interfaces import Outcome, State
 from dopamine_memento.messages import UserError
+
+# Saved with each launch. Those of version 1, which carry no number, reseeded only `np_random`.
+_LAUNCH_VERSION = 2
 
 
 class ReplayedEmulator(abc.ABC):
@@ -25,8 +29,8 @@ class ReplayedEmulator(abc.ABC):
     def _advance(self, action: int) -> Outcome: ...
 
     @abc.abstractmethod
-    def _reseed(self, seed: int) -> None:
-        """Changes the noise from here on, where the environment allows it."""
+    def _launch(self, seed: int, version: int) -> None:
+        """Renews the noise and the time limit, where the environment allows it."""
 
     def reset(self, power_on: bool) -> np.ndarray:
         return self._reset_with(self._draw_seed())
@@ -41,16 +45,16 @@ class ReplayedEmulator(abc.ABC):
     def save(self) -> State:
         return {
             "seed": self._seed,
-            "actions": np.array(self._actions, np.int32),
+            "actions": self._actions.view(),
             "reseeds": list(self._reseeds),
             "digest": self._digest(),
         }
 
     def load(self, state: State, fresh_noise: bool) -> None:
         self._reset_with(state["seed"])
-        for position, seed in state["reseeds"]:
+        for position, seed, *version in state["reseeds"]:
             self._replay(state["actions"][len(self._actions) : position])
-            self._record_reseed(seed)
+            self._record_launch(seed, *version)
         self._replay(state["actions"][len(self._actions) :])
         if len(self._actions) != len(state["actions"]) or self._digest() != state["digest"]:
             raise UserError(
@@ -58,15 +62,15 @@ class ReplayedEmulator(abc.ABC):
                 "so its states cannot be restored."
             )
         if fresh_noise:
-            self._record_reseed(int(self._rng.integers(2**31)))
+            self._record_launch(int(self._rng.integers(2**31)), _LAUNCH_VERSION)
 
     def lives(self) -> None:
         return None
 
     def _reset_with(self, seed: int) -> np.ndarray:
         self._seed = seed
-        self._actions: list[int] = []
-        self._reseeds: list[tuple[int, int]] = []
+        self._actions = ActionHistory(np.zeros(0, np.int32))
+        self._reseeds: list[tuple[int, int, int]] = []
         self._score = 0.0
         self._frame = self._begin(seed)
         return self._frame
@@ -76,9 +80,9 @@ class ReplayedEmulator(abc.ABC):
             if self.step(action).terminated:
                 return
 
-    def _record_reseed(self, seed: int) -> None:
-        self._reseeds.append((len(self._actions), seed))
-        self._reseed(seed)
+    def _record_launch(self, seed: int, version: int = 1) -> None:
+        self._reseeds.append((len(self._actions), seed, version))
+        self._launch(seed, version)
 
     def _digest(self) -> str:
         return hashlib.sha256(self._frame.tobytes() + repr(self._score).encode()).hexdigest()

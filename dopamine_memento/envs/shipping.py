@@ -1,7 +1,7 @@
-"""Carries a user's environment to a worker, with the gin bindings that its code may read."""
+"""Carries a user's function to a worker, with the gin bindings that its code may read."""
 
 import copy
-import importlib
+import dataclasses
 import inspect
 import io
 import pickle
@@ -10,50 +10,82 @@ from collections.abc import Callable
 from typing import Any
 
 import cloudpickle
-import gin
 from gin import config as gin_config
 
 from dopamine_memento.messages import UserError
 
+# By scope and selector, then by parameter, as gin keeps them.
+_Bindings = dict[tuple[str, str], dict[str, Any]]
 
-def _with_bindings(function: Callable[..., Any], bindings: dict[str, Any]) -> Callable[..., Any]:
-    names = list(inspect.signature(function).parameters)
 
-    def call(*args: Any, **kwargs: Any) -> Any:
-        open_bindings = {k: v for k, v in bindings.items() if k not in names[: len(args)]}
-        return function(*args, **open_bindings | kwargs)
+def _environment_bindings() -> _Bindings:
+    """The active bindings of the user's code, and of this package's environments."""
 
-    return call
+    def is_wanted(selector: str) -> bool:
+        known = gin_config._REGISTRY.get(selector)  # A worker does not know a notebook's.
+        module = known.wrapped.__module__ if known else ""
+        return not module.startswith("dopamine_memento.") or ".envs." in module
+
+    return {key: dict(values) for key, values in gin_config._CONFIG.items() if is_wanted(key[1])}
+
+
+def _install(bindings: _Bindings) -> None:
+    for key in _environment_bindings():
+        del gin_config._CONFIG[key]
+    gin_config._CONFIG.update(bindings)
+
+
+class WithBindings:
+    """Calls a function under the bindings of the moment at which it was handed over."""
+
+    def __init__(self, function: Callable[[], Any]) -> None:
+        self._function = function
+        self._bindings = _environment_bindings()
+
+    def __call__(self) -> Any:
+        active = _environment_bindings()
+        _install(self._bindings)
+        try:
+            return self._function()
+        finally:
+            _install(active)
+
+
+@dataclasses.dataclass
+class _Reference:
+    """A binding's `@name` or `@name()`. Gin resolves one by copying it, anew for each call."""
+
+    function: Callable[..., Any]
+    evaluate: bool
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        return self.function() if self.evaluate else self.function
 
 
 class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
-        # A worker cannot import a notebook's configurable, so it gets one with its values built in.
+        if isinstance(value, gin_config.ConfigurableReference):
+            if value.selector == "gin.constant":
+                return copy.copy, (copy.deepcopy(value),)
+            return _Reference, (value.scoped_configurable_fn, value.evaluate)
+        reduced = super().reducer_override(value)
         is_wrapper = inspect.isfunction(value) and value.__code__.co_name == "gin_wrapper"
-        if is_wrapper and value.__module__ == "__main__":
+        if is_wrapper and reduced is not NotImplemented:
+            # A worker cannot import this configurable, so it wraps the bare function again.
             enclosed = inspect.getclosurevars(value).nonlocals
-            return _with_bindings, (enclosed["fn"], gin.get_bindings(enclosed["selector"]))
-        return super().reducer_override(value)
-
-
-def _importable_bindings() -> list[tuple[str, tuple[str, str, str], Any]]:
-    """The active bindings of the user's modules, and of this package's environments."""
-    found = []
-    for (scope, selector), values in gin_config._CONFIG.items():
-        module = gin_config._REGISTRY[selector].wrapped.__module__
-        if module.partition(".")[0] not in ("dopamine_memento", "__main__") or ".envs." in module:
-            found += [(module, (scope, selector, k), copy.deepcopy(v)) for k, v in values.items()]
-    return found
+            arguments = (enclosed[name] for name in ("fn", "signature_fn", "name", "selector"))
+            return gin_config._make_gin_wrapper, (*arguments, None, None)
+        return reduced
 
 
 def pack(value: Any, with_bindings: bool) -> bytes:
     buffer = io.BytesIO()
     try:
-        _Pickler(buffer).dump((_importable_bindings() if with_bindings else [], value))
+        _Pickler(buffer).dump((_environment_bindings() if with_bindings else {}, value))
     except (TypeError, pickle.PicklingError) as error:
         raise UserError(
-            f"The environment cannot be sent to a worker ({error}). Register it with Gymnasium "
-            "and use create_gym_environment, or bind Runner.num_workers to 0."
+            f"The environment's function cannot be sent to a worker ({error}). Define it in a "
+            "module that can be imported, or bind Runner.num_workers to 0."
         ) from None
     return pickle.dumps((sys.path if with_bindings else [], buffer.getvalue()))
 
@@ -62,7 +94,5 @@ def unpack(packed: bytes) -> Any:
     search_path, content = pickle.loads(packed)
     sys.path += [folder for folder in search_path if folder not in sys.path]
     bindings, value = pickle.loads(content)
-    for module, key, bound in bindings:
-        importlib.import_module(module)
-        gin.bind_parameter(key, bound)
+    _install(bindings)
     return value

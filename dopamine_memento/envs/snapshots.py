@@ -34,7 +34,7 @@ def verify(snapshots: Sequence[Snapshot], game: Game, stack_size: int) -> list[S
     emulator = game.open(np.random.default_rng(0))
     verified = []
     for snapshot in snapshots:
-        if (snapshot.suite, snapshot.game) != (spec.suite, spec.game):
+        if snapshot.suite != spec.suite or not spec.is_called(snapshot.game):
             raise UserError(f"The snapshot is of {snapshot.game}, but this run plays {spec.game}.")
         if snapshot.frames.shape != (stack_size, *spec.frame_shape):
             raise UserError(
@@ -42,7 +42,6 @@ def verify(snapshots: Sequence[Snapshot], game: Game, stack_size: int) -> list[S
                 f"stack_size and screen give {(stack_size, *spec.frame_shape)}."
             )
         emulator.load(snapshot.emulator_state, fresh_noise=False)
-        verified.append(
-            dataclasses.replace(snapshot, emulator=spec.emulator, emulator_state=emulator.save())
-        )
+        renamed = dataclasses.replace(snapshot, game=spec.game, emulator=spec.emulator)
+        verified.append(dataclasses.replace(renamed, emulator_state=emulator.save()))
     return verified

@@ -3,15 +3,17 @@
 import dataclasses
 import enum
 from collections.abc import Callable, Sequence
-from typing import Annotated, Literal
+from typing import Annotated, Literal, cast
 
 import gin
 import gymnasium
+import jax
+import numpy as np
 from annotated_types import Ge, Gt, Le
 
 from dopamine_memento import devices
 from dopamine_memento.agents import create_agent
-from dopamine_memento.envs import procgen, tasks  # noqa: F401 (registers their gin names)
+from dopamine_memento.envs import checks, minatar, procgen, tasks  # noqa: F401 (gin names)
 from dopamine_memento.envs.atari import create_atari_environment
 from dopamine_memento.envs.gym import GymGame
 from dopamine_memento.envs.lane import LaneSettings
@@ -114,7 +116,8 @@ def create_runner(
 def create_game(settings: RunSettings) -> Game:
     game = settings.create_environment_fn()
     if isinstance(game, gymnasium.Env):
-        return GymGame.from_instance(game)
+        game.close()
+        return GymGame(cast(Callable[[], gymnasium.Env], settings.create_environment_fn))
     if not hasattr(game, "open"):
         raise UserError(
             f"Runner.create_environment_fn returned {type(game).__name__}, not an environment."
@@ -148,6 +151,21 @@ class Setup:
     def weights(self, weights: Tree) -> None:
         self.agent.weights = weights["agent"]
         self.rewards.weights = weights["rewards"]
+
+    def check_environment(self, launches: bool) -> None:
+        """Tries what training will rely on; with `launches`, also what Memento will.
+
+        The built-in games need no trial, since their tests cover the same ground.
+        """
+        if not isinstance(self.game, GymGame):
+            return
+        spec = self.game.spec
+        has_convolutions = any(np.ndim(leaf) >= 4 for leaf in jax.tree.leaves(self.agent.weights))
+        if has_convolutions:
+            self.game.observations.check_layout(spec.game, spec.frame_shape)
+        checks.check_lanes(self.game)
+        if launches:
+            checks.check_launches(self.game)
 
     def seed(self, stream: Stream, number: int = 0) -> list[int]:
         return [self.settings.seed, self.stage, int(stream), number]

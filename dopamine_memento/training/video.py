@@ -8,6 +8,7 @@ from typing import Any
 import imageio_ffmpeg
 import numpy as np
 
+from dopamine_memento.envs.pictures import to_picture
 from dopamine_memento.interfaces import Episode, Step, VectorEnv
 from dopamine_memento.messages import UserError
 
@@ -31,9 +32,10 @@ class VideoRecorder:
         screen = self._envs.screenshot(0)
         if screen is None:
             raise UserError(
-                "This environment draws no picture. For video, bind "
-                "create_gym_environment.options = {'render_mode': 'rgb_array'}."
+                "This environment draws no picture. For video, make it with render_mode="
+                "'rgb_array': bind create_gym_environment.options = {'render_mode': 'rgb_array'}."
             )
+        screen = to_picture(screen)  # A snapshot of format 1 may hold floats.
         zoom = 2 * -(-_MIN_HEIGHT // (2 * len(screen)))  # Even, as H.264 needs its sizes to be.
         frame = np.ascontiguousarray(screen.repeat(zoom, axis=0).repeat(zoom, axis=1))
         if self._writer is None:
