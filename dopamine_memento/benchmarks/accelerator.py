@@ -32,7 +32,13 @@ _SAMPLING_SECONDS = 0.5
 # Training stops there, so that a slow machine still gives a figure within its allowance.
 _ATARI_BUDGET_SECONDS = 25
 _PPG_BUDGET_SECONDS = 115
-_SMALL_ATARI = ["replay_capacity = 10_000", "Runner.num_envs = 4", "ReplayBuffer.batch_size = 8"]
+_SMALL_ATARI = [
+    "replay_capacity = 10_000",
+    "Runner.num_envs = 4",
+    "Runner.num_workers = 0",
+    "ReplayBuffer.batch_size = 8",
+    "create_torso.width = 0.25",
+]
 
 
 def _game(name: str) -> str:
@@ -89,12 +95,11 @@ def training(game: str, seconds: float, scratch: Path, *files: str) -> Iterator[
         yield Row(f"Host of {machine_name}", machine.usable_cores(), "cores")
     bindings = [
         _game(game),
-        f"Runner.num_iterations = {8 if full and not is_slow else 3}",
-        f"Runner.training_steps = {16_000 if full else 128}",
-        f"Runner.time_budget_seconds = {_ATARI_BUDGET_SECONDS}",
-        f"min_replay_history = {4000 if full else 32}",
+        f"Runner.num_iterations = {10 if full and not is_slow else 3}",
+        f"Runner.training_steps = {(16_000 if 'fast' in files else 8000) if full else 64}",
+        f"min_replay_history = {2000 if full else 24}",
         "epsilon_decay_period = 1",
-        *([] if full else _SMALL_ATARI),
+        *([f"Runner.time_budget_seconds = {_ATARI_BUDGET_SECONDS}"] if full else _SMALL_ATARI),
     ]
     metrics = train(scratch, [f"atari/{name}.gin" for name in files], bindings)
     name = f"Training, {' + '.join(files)}, {game}"
@@ -175,7 +180,7 @@ def experiment(game: str, seconds: float, scratch: Path) -> Iterator[Row]:
         f"Interference.num_updates = {200 if full else 2}",
     ]
     if not full:
-        bindings += [*_SMALL_ATARI, "create_torso.width = 0.25", "Runner.num_workers = 0"]
+        bindings += _SMALL_ATARI
         bindings += ["Interference.min_transitions = 8", "Interference.min_probes = 4"]
     taken = duration(lambda: run_experiment(scratch, ["atari/rainbow.gin"], bindings))
     yield Row(_labelled(f"A short experiment, rainbow, {game}"), taken, "s")

@@ -10,8 +10,6 @@ import pandas as pd
 
 from dopamine_memento import devices, storage
 from dopamine_memento.benchmarks.timing import Part, Row, duration
-from dopamine_memento.datasets.export import export_dataset
-from dopamine_memento.datasets.reading import METADATA
 from dopamine_memento.interference.measure import measure_interference
 from dopamine_memento.messages import UserError, cause_in
 from dopamine_memento.reports.page import write_report
@@ -112,6 +110,10 @@ def experience(game: str, seconds: float, scratch: Path, use: str) -> Iterator[R
         filmed = evaluation_rate(num_episodes=1, video=scratch / "video.mp4")
         yield Row("evaluate, 1 episode with video", filmed, "steps/s", 15, "real time")
     else:
+        # TFDS is slow to import, and no other part should fail with it.
+        from dopamine_memento.datasets.export import export_dataset
+        from dopamine_memento.datasets.reading import METADATA
+
         taken = duration(lambda: export_dataset(scratch))
         exported = storage.read_json(scratch / "rlds" / METADATA)["transitions"]
         yield Row("export", exported / taken, "steps/s")
