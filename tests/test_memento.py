@@ -67,8 +67,8 @@ def test_memento_passes_a_plateau_that_its_controls_do_not(seed, tmp_path):
     past_the_plateau = {"memento": 8, "relay": 8}
     assert means == dict.fromkeys(means, 4) | past_the_plateau
     assert stage.continued.frames == pytest.approx(stage.memento.frames, abs=16)
-    assert "+4.00 [+4.00, +4.00] over the continued parent" in summarize(result)
-    assert "no evidence" not in summarize(result)
+    assert "+4.00 over the continued parent" in summarize(result)
+    assert stage.handed_over == 1 and "handed over in 100% of its episodes" in summarize(result)
 
 
 def test_start_state_choices(parent, tmp_path):

@@ -14,7 +14,7 @@ from dopamine_memento.reports.study import Study
 from tests.helpers import SMALL_RAINBOW, TINY_ATARI, task_bindings
 
 
-def fake_run(path, game, returns, seed=0, parent_score=None, planned=None, settings=""):
+def fake_run(path, game, returns, seed=0, parent_score=None, planned=None, settings="", **more):
     """The logs of a run that never took place, with known answers."""
     path.mkdir(parents=True)
     memento = parent_score is not None and {
@@ -40,7 +40,7 @@ def fake_run(path, game, returns, seed=0, parent_score=None, planned=None, setti
         "num_iterations": planned or len(returns),
         "memento": memento or None,
     }
-    (path / "manifest.json").write_text(json.dumps(manifest))
+    (path / "manifest.json").write_text(json.dumps(manifest | more))
     (path / "operative_config.gin").write_text(f"Runner.seed = {seed}\n{settings}\n")
     rows = [
         {"iteration": i, "agent_steps": 250 * (i + 1), "frames": 1000 * (i + 1)}
@@ -80,7 +80,7 @@ def test_improvement_over_negative_and_zero_baselines_without_unfinished_runs(su
     (comparison,) = compare(Study(suite))
     table = comparison.by_game().set_index("game")["improvement_percent"]
     assert table.to_dict() == {"Breakout": -20, "Pitfall": 0, "Pong": 50, "Venture": math.inf}
-    assert comparison.median() == comparison.interquartile_mean() == (25, 25, 25)
+    assert comparison.median().show() == comparison.interquartile_mean().show() == "25.00"
     assert comparison.share_improved().value == 50
     (axes,) = figures.improvement_bars(comparison).axes
     assert [text.get_text() for text in axes.texts] == ["-20.00", "+0.00", "+50.00", "+∞"]
@@ -153,7 +153,7 @@ def test_variants_are_compared_with_the_baseline(tmp_path):
     assert human == pytest.approx((15 - 1.7) / (30.5 - 1.7))
 
 
-def test_the_bootstrap_interval_covers_the_truth():
+def test_the_interval_of_many_seeds_covers_the_truth():
     rng, covered = np.random.default_rng(0), 0
     for _ in range(100):
         scores, baselines = ({"Pong": list(rng.normal(mean, 5, 20))} for mean in (120, 100))

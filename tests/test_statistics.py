@@ -8,13 +8,38 @@ from dopamine_memento.reports import statistics
 from dopamine_memento.reports.statistics import Trend
 
 
-def test_intervals():
-    assert statistics.mean([1, 2, 3]) == pytest.approx((2, 2 - 2.4841, 2 + 2.4841), abs=1e-4)
-    assert statistics.mean([5]).show() == "5.00"
-    these, those = [1, 5, 9, 2], [0, 1, 1]
+def test_few_or_equal_episodes_give_no_interval():
+    assert statistics.mean([1, 2, 3]).show() == "2.00"
+    assert statistics.mean([0.1] * 100).show() == "0.10"
+    assert statistics.difference([8] * 50, [4] * 50).show() == "4.00"
+    assert statistics.difference([1, 5, 9, 2], [0, 1, 2]).show() == "3.25"
+
+
+def test_intervals_approach_the_textbooks():
+    these, those = np.random.default_rng(0).normal([[3], [1]], [[1], [2]], (2, 20_000))
+    student = stats.ttest_1samp(these, 0).confidence_interval()
     welch = stats.ttest_ind(these, those, equal_var=False).confidence_interval()
-    assert statistics.difference(these, those)[1:] == pytest.approx(tuple(welch))
-    assert statistics.difference([8, 8], [4, 4]) == (4, 4, 4)
+    assert statistics.mean(these)[1:] == pytest.approx(tuple(student), abs=1e-3)
+    assert statistics.difference(these, those)[1:] == pytest.approx(tuple(welch), abs=1e-3)
+    exact = stats.quantile_test(these[:17]).confidence_interval()
+    assert statistics.median(these[:17])[1:] == tuple(exact)
+
+
+def test_each_end_of_one_games_interval_is_where_a_paired_t_test_rejects():
+    scores, baselines = np.array([-8, -11, -7, -12.0]), np.array([-20, -19, -17, -21.0])
+    value, *ends = statistics.median_improvement([scores], [baselines], paired=True)
+    assert ends[0] < value < ends[1]
+    for percent in ends:
+        claimed = baselines + percent / 100 * abs(baselines)
+        assert stats.ttest_rel(scores, claimed).pvalue == pytest.approx(0.05)
+
+
+def test_a_baseline_that_may_be_zero_leaves_the_improvement_unbounded():
+    baseline = [[0.1, -0.2, 0.3, 0]]
+    sure = statistics.median_improvement([[9, 10, 11, 10]], baseline, paired=False)
+    unsure = statistics.median_improvement([[1, -1, 2, 0]], baseline, paired=False)
+    assert 1000 < sure.low < sure.value < sure.high == math.inf
+    assert unsure[1:] == (-math.inf, math.inf)
 
 
 def test_improvement_over_negative_and_zero_baselines():

@@ -2,24 +2,16 @@
 
 import collections
 import dataclasses
-import functools
 from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 import pandas as pd
 
 from dopamine_memento.reports import statistics
-from dopamine_memento.reports.findings import compares_across_starts
-from dopamine_memento.reports.results import Run
+from dopamine_memento.reports.findings import compares_across_starts, format_share
+from dopamine_memento.reports.results import Run, Stage
 from dopamine_memento.reports.statistics import Estimate
-from dopamine_memento.reports.study import Study
-
-# Of an experiment's fresh episodes: whose, over whose, and how to say it.
-_CONTROLS = (
-    ("memento", "frozen_parent", "{} over its frozen parent, from the same start"),
-    ("memento", "continued_parent", "{} over its continued parent, from the same start"),
-    ("relay", "continued_parent_own_start", "Relay to {} over the continued parent, whole games"),
-)
+from dopamine_memento.reports.study import Study, Variant
 
 
 @dataclasses.dataclass
@@ -38,34 +30,19 @@ class Comparison:
     def games(self) -> list[str]:
         return sorted(self.scores.keys() & self.baselines.keys())
 
-    @functools.cached_property
-    def _improvements(self) -> np.ndarray:
-        """[1 + draws, games]. The bootstrap is stratified: it redraws seeds within each game."""
-        rng, columns = np.random.default_rng(0), []
-        for game in self.games:
-            scores, baselines = np.array(self.scores[game]), np.array(self.baselines[game])
-            ours = statistics.resample_seeds(len(scores), rng)
-            theirs = ours if self.paired else statistics.resample_seeds(len(baselines), rng)
-            columns.append(statistics.improvement(scores[ours].mean(1), baselines[theirs].mean(1)))
-        return np.column_stack(columns)
-
-    def _estimate(self, statistic: np.ndarray) -> Estimate:
-        # With a single seed anywhere, an interval would leave out that game's uncertainty.
-        seeds = min(
-            len(side[game]) for side in (self.scores, self.baselines) for game in self.games
-        )
-        return statistics.bootstrap_estimate(statistic, has_interval=seeds > 1)
+    @property
+    def _sides(self) -> tuple[list[list[float]], list[list[float]]]:
+        return [self.scores[g] for g in self.games], [self.baselines[g] for g in self.games]
 
     def median(self) -> Estimate:
-        with np.errstate(invalid="ignore"):
-            return self._estimate(np.median(self._improvements, axis=1))
+        return statistics.median_improvement(*self._sides, self.paired)
 
     def interquartile_mean(self) -> Estimate:
-        return self._estimate(statistics.interquartile_mean(self._improvements))
+        return statistics.over_games(statistics.interquartile_mean, *self._sides)
 
     def share_improved(self) -> Estimate:
         """In percent of the games. A tie is no improvement."""
-        return self._estimate(100 * (self._improvements > 0).mean(axis=1))
+        return statistics.over_games(statistics.percent_positive, *self._sides)
 
     def by_game(self) -> pd.DataFrame:
         return pd.DataFrame(
@@ -74,7 +51,7 @@ class Comparison:
                 "seeds": [len(self.scores[game]) for game in self.games],
                 "score": [np.mean(self.scores[game]) for game in self.games],
                 "baseline": [np.mean(self.baselines[game]) for game in self.games],
-                "improvement_percent": self._improvements[0],
+                "improvement_percent": statistics.improvements(*self._sides),
             }
         )
 
@@ -125,20 +102,49 @@ def _training_comparisons(study: Study) -> Iterator[Comparison]:
             )
 
 
-def _control_comparisons(study: Study) -> Iterator[Comparison]:
-    stages = {
-        stage.memento.directory.path: stage
-        for experiment in study.experiments
-        for stage in experiment.stages
-    }
+def _scored_stages(study: Study) -> Iterator[tuple[Variant, list[Stage]]]:
+    stages = {stage.memento: stage for result in study.experiments for stage in result.stages}
     for variant in study.variants:
-        paths = [run.directory.path for run in variant.originals]
-        own = [stages[path] for path in paths if path in stages]
-        for ours, theirs, title in _CONTROLS:
-            # Only the first stage's continued parent plays whole games.
-            usable = [s for s in own if s.returns[ours] and (ours != "relay" or s.number == 1)]
-            scores, baselines = (
-                _by_game((s.memento.game, float(np.mean(s.returns[name] or []))) for s in usable)
-                for name in (ours, theirs)
+        yield variant, [stages[run] for run in variant.originals if run in stages]
+
+
+def _of_episodes(title: str, stages: Sequence[Stage], ours: str, theirs: str) -> Comparison:
+    scores, baselines = (
+        _by_game((s.memento.game, float(np.mean(s.returns[name] or []))) for s in stages)
+        for name in (ours, theirs)
+    )
+    return Comparison(title, scores, baselines, paired=True)
+
+
+def _control_comparisons(study: Study) -> Iterator[Comparison]:
+    for variant, stages in _scored_stages(study):
+        for control in ("frozen_parent", "continued_parent"):
+            title = f"{variant.label} over its {control.replace('_', ' ')}, from the same start"
+            yield _of_episodes(title, stages, "memento", control)
+        # Only the first stage's continued parent plays whole games. A seed whose relay never
+        # handed over stays in beside those that did, as leaving it out would flatter the relay.
+        shares = [(s, s.handed_over) for s in stages if s.number == 1 and s.handed_over is not None]
+        games = {stage.memento.game for stage, share in shares if share}
+        if relays := [(stage, share) for stage, share in shares if stage.memento.game in games]:
+            title = (
+                f"Relay to {variant.label} over the continued parent, whole games "
+                f"({format_share(np.mean([share for _, share in relays]))} of them handed over)"
             )
-            yield Comparison(title.format(variant.label), scores, baselines, paired=True)
+            yield _of_episodes(title, [s for s, _ in relays], "relay", "continued_parent_own_start")
+
+
+def describe_relays(study: Study) -> Iterator[str]:
+    """Says which relays are no result in themselves."""
+    for variant, stages in _scored_stages(study):
+        shares = [stage.handed_over for stage in stages if stage.returns["relay"]]
+        if never := shares.count(0):
+            yield (
+                f"The relay to {variant.label} never handed over in {never} of {len(shares)} runs. "
+                "A game in which no run's relay did so is left out of the relay's comparison."
+            )
+        if unknown := shares.count(None):
+            yield (
+                f"In {unknown} of {len(shares)} runs it is unknown whether the relay to "
+                f"{variant.label} handed over, so those are left out of its comparison. Run "
+                "`experiment` on them again to count the hand-overs."
+            )

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from dopamine_memento.reports import figures, findings, normalised, statistics
-from dopamine_memento.reports.comparisons import Comparison
+from dopamine_memento.reports.comparisons import Comparison, describe_relays
 from dopamine_memento.reports.figures.style import Chart
 from dopamine_memento.reports.results import Run
 from dopamine_memento.reports.statistics import Estimate, Trend, format_number
@@ -52,6 +52,7 @@ def opening(study: Study, comparisons: Sequence[Comparison]) -> list[str]:
         (experiment,) = study.experiments
         paragraphs = [findings.describe_run(experiment.parent, "The parent")]
         paragraphs += [" ".join(findings.describe_stage(stage)) for stage in experiment.stages]
+        paragraphs += [findings.LIMIT_OF_THE_GAINS] if experiment.stages else []
         if not experiment.finished:
             paragraphs.append("The experiment is unfinished: not every stage has current scores.")
     elif len(study.runs) <= _MAX_RUNS_IN_WORDS:
@@ -65,16 +66,19 @@ def opening(study: Study, comparisons: Sequence[Comparison]) -> list[str]:
         paragraphs += [_describe_comparison(c) for c in comparisons if not c.paired]
     else:
         paragraphs = [*_describe_stalls(study), *map(_describe_comparison, comparisons)]
+        paragraphs += describe_relays(study)
         if left_out := len(study.runs) - sum(len(v.scored_runs) for v in study.variants):
             paragraphs.append(
                 f"The comparisons leave out {_count(left_out, 'run')}: unfinished, copies, or "
-                "without an episode in the last tenth. The table of runs names them."
+                "without a training score. The table of runs names them."
             )
         if short := sum(run.finished and run.ended_by == "time_budget" for run in study.runs):
             paragraphs.append(
                 f"A time budget cut {_count(short, 'run')} short. The comparisons include such "
                 "runs, though they trained for fewer steps; the table of runs names them."
             )
+    if not _is_one_experiment(study) and any(run.memento for run in study.runs):
+        paragraphs.append(findings.LIMIT_OF_THE_GAINS)
     return paragraphs + _describe_interference(study)
 
 
@@ -114,16 +118,16 @@ def _describe_interference(study: Study) -> list[str]:
         return ["Interference has not been measured."]
     if len(measured) <= _MAX_RUNS_IN_WORDS:
         return [
-            f"Interference in {run.name}{_staleness(run)}. "
+            f"The losses of {run.name}{_staleness(run)}. "
             + " ".join(findings.describe_interference(measurement))
             for run, measurement in measured.items()
         ]
     verdicts = collections.Counter(map(findings.interference_verdict, measured.values()))
-    changes = pd.Series([findings.transfer(m, "off_diagonal").value for m in measured.values()])
+    changes = pd.Series([findings.transfer(m, "off_diagonal").mean() for m in measured.values()])
     median = format_number(changes.dropna().median(), signed=True)
     return [
-        f"Interference was measured in {len(measured)} runs, with these results: "
-        f"{', '.join(f'{verdict} in {count}' for verdict, count in verdicts.most_common())}. "
+        f"Losses were measured in {len(measured)} runs. After training on one context, the others' "
+        f"loss rose in {verdicts['rose']} of those and fell in {verdicts['fell']}. "
         f"The median change in the other contexts' loss, in percent, was {median}."
     ]
 
@@ -154,7 +158,8 @@ def summary_tables(
             f"stage_{stage.number}",
             f"Stage {stage.number} and its controls",
             f"Mean return of {len(stage.returns['memento'] or ())} fresh episodes each. The 95% "
-            "intervals cover the choice of episodes, not of seeds.",
+            "intervals cover the choice of episodes, not of seeds, and need 20 episodes whose "
+            "returns are not all equal.",
             findings.stage_table(stage),
         )
     yield Table(
@@ -162,8 +167,9 @@ def summary_tables(
         "Improvement",
         "100 (score − baseline) / |baseline| for each game, with its seeds averaged. Comparisons "
         "with a control use fresh episodes, and the others the last tenth of training (on "
-        "Procgen, the last evaluation). The 95% intervals redraw the seeds of each game: they "
-        "need two seeds, and are narrow with few.",
+        "Procgen, the last evaluation). The 95% intervals come from the spread of the games if "
+        "there are six or more (30 for the interquartile mean). With fewer, only the median has "
+        "one, which needs three seeds of each game.",
         pd.DataFrame(
             {"Comparison": c.title, "Games": len(c.games)}
             | _shown({"Median": c.median(), "Interquartile mean": c.interquartile_mean()}, True)
@@ -176,7 +182,9 @@ def summary_tables(
         "Normalised scores",
         "On Atari, 0 is random play and 1 a human (Wang et al. 2016); games without those scores "
         "are left out. On Procgen they are R_min and R_max (Cobbe et al. 2020). Training is its "
-        "last tenth, and evaluation the last one. Memento's scores include its start score.",
+        "last tenth, and evaluation the last one. Memento's scores include its start score. "
+        "The 95% intervals need 20 games for the mean, six for the median and 30 runs for the "
+        "interquartile mean.",
         pd.DataFrame(
             {"Variant": variant.label, "Phase": phase} | _shown(summary, unit="")
             for variant in study.variants
@@ -198,15 +206,15 @@ def detail_tables(study: Study) -> Iterator[Table]:
     regions = {"Own": "diagonal", "Lower": "backward", "Higher": "forward"}
     yield Table(
         "interference",
-        "Interference by run",
+        "Changes in loss by run",
         "Mean change in held-out loss after training on one context: of its own, of lower ones "
-        "(backward transfer) and of higher ones (forward). The 95% intervals are over repeats.",
+        "(backward transfer) and of higher ones (forward). The ranges are over repeats.",
         pd.DataFrame(
             {"Run": run.name + _staleness(run), "Contexts": len(m["contexts"])}
             | {"By": m.get("context_function", "score").replace("_", " ")}
             | {"Merged": "yes" if m.get("merged") else "no"}
-            | {"Result": findings.interference_verdict(m)}
-            | _shown({name: findings.transfer(m, region) for name, region in regions.items()}, True)
+            | {"Others' loss": findings.interference_verdict(m)}
+            | {name: findings.show_transfer(m, region) for name, region in regions.items()}
             for run in study.runs
             if (m := run.interference)
         ),
@@ -279,12 +287,17 @@ def plots(study: Study, comparisons: Sequence[Comparison]) -> Iterator[Plot]:
         title = f"Loss traces of {run.name} (Figure 6)"
         yield plot(f"traces_{number}", title, caption, figures.interference_traces, run)
     runs, note = examples(measured)
+    red = "Red is a rise in loss, blue is a fall"
     for key, title, caption in (
-        ("relative_change", "Interference matrix (Figure 7)", "On held-out episodes."),
-        ("relative_to_control", "The matrix less its control", "The control trains on all."),
-        ("gradient_cosines", "Cosines between the contexts' gradients", "Before any training."),
+        ("relative_change", "Interference matrix (Figure 7)", f"On held-out episodes. {red}"),
+        ("relative_to_control", "The matrix less its control", f"The control trains on all. {red}"),
+        (
+            "gradient_cosines",
+            "Cosines between the contexts' gradients",
+            "Before any training. Red gradients are opposed, blue ones agree",
+        ),
     ):
-        caption += f" Red is interference, blue is generalisation, and grey is a gap.{note}"
+        caption += f", and grey is a gap.{note}"
         yield plot(key, title, caption, figures.interference_matrices, runs, key)
 
     runs, note = examples(own)

@@ -1,12 +1,25 @@
 """What an experiment showed, as a table and in plain words."""
 
+import functools
+
 import numpy as np
 import pandas as pd
 
 from dopamine_memento.interfaces import State
 from dopamine_memento.reports import statistics
 from dopamine_memento.reports.results import ExperimentResult, Run, Stage
-from dopamine_memento.reports.statistics import Estimate, Trend, format_number
+from dopamine_memento.reports.statistics import format_number
+
+# A lookup table, between whose entries nothing can interfere, also beats the controls.
+LIMIT_OF_THE_GAINS = (
+    "These gains cannot show what held the parent back, because Memento changes four things at "
+    "once: it has its own weights, explores anew, forgets its parent's experience, and practises "
+    "the states on which it is scored."
+)
+
+
+def format_share(share: float | np.floating) -> str:
+    return f"{100 * share:.3g}%"
 
 
 def stage_table(stage: Stage) -> pd.DataFrame:
@@ -28,13 +41,20 @@ def stage_table(stage: Stage) -> pd.DataFrame:
             name != "relay" and compares_across_starts(stage.parent)
         )
         gain = stage.gain(name) if comparable and name != "memento" else None
+        shown = statistics.mean(returns).show() if returns else "does not apply"
+        handed_over = ""
+        if name == "relay" and returns:
+            share = stage.handed_over
+            handed_over = "unknown" if share is None else format_share(share)
+            shown = "no result" if share == 0 else shown
         table.append(
             {
                 "Agent": label,
                 "Starts at": start,
                 "Frames": f"{frames:,}",
-                "Return": statistics.mean(returns).show() if returns else "does not apply",
+                "Return": shown,
                 "Memento's gain": gain.show(signed=True) if gain else "",
+                "Handed over": handed_over,
             }
         )
     return pd.DataFrame(table)
@@ -50,7 +70,9 @@ def describe_run(run: Run, subject: str) -> str:
         return f"{subject} has not finished an iteration."
     unfinished = "" if run.status == "finished" else f" It is {run.status}."
     if run.score is None:
-        return f"{subject} finished no episode in the last tenth of its training.{unfinished}"
+        return (
+            f"{subject} has no training score: too few of its episodes had time to end.{unfinished}"
+        )
     return (
         f"{subject} {run.trend.value} at a training score of {format_number(run.score)}, "
         f"after {run.frames:,} frames of {run.game}.{unfinished}"
@@ -80,23 +102,29 @@ def describe_launch(run: Run) -> list[str]:
 def describe_stage(stage: Stage) -> list[str]:
     learned, beyond = stage.gain("frozen_parent"), stage.gain("continued_parent")
     assert learned is not None and beyond is not None
-    if not beyond.low > 0:
-        verdict = "That is no evidence of interference."
-    elif stage.parent.trend is Trend.STALLED:
-        verdict = "That is evidence of interference, in this one run."
-    else:
-        verdict = "That points to interference in this one run, though the parent had not stalled."
-    sentences = [
+    return [
         *describe_launch(stage.memento),
         f"From the same start, it gained {learned.show(signed=True)} over the frozen parent and "
-        f"{beyond.show(signed=True)} over the continued parent. {verdict}",
+        f"{beyond.show(signed=True)} over the continued parent.",
+        *([_describe_relay(stage)] if stage.returns["relay"] else []),
     ]
-    if stage.number == 1 and (relay := stage.gain("continued_parent_own_start", of="relay")):
-        sentences.append(
-            f"Over whole games, the relay gained {relay.show(signed=True)} over the continued "
-            "parent."
+
+
+def _describe_relay(stage: Stage) -> str:
+    if stage.handed_over is None:
+        return (
+            "It is unknown whether the relay ever handed over to Memento: run `experiment` again "
+            "to count the hand-overs."
         )
-    return sentences
+    if not stage.handed_over:
+        return "The relay never handed over to Memento, so it has no result."
+    sentence = f"The relay handed over in {format_share(stage.handed_over)} of its episodes"
+    # Only the first stage's continued parent plays whole games.
+    if stage.number == 1 and (gain := stage.gain("continued_parent_own_start", of="relay")):
+        sentence += (
+            f", and over whole games gained {gain.show(signed=True)} over the continued parent"
+        )
+    return f"{sentence}."
 
 
 def matrix_table(measured: State) -> pd.DataFrame:
@@ -108,50 +136,46 @@ def matrix_table(measured: State) -> pd.DataFrame:
     return pd.DataFrame(cells, measured["contexts"], measured["contexts"])
 
 
-def transfer(measured: State, region: str, key: str = "transfer") -> Estimate:
-    """The mean change in a region of the matrix, in percent, with its interval over repeats."""
-    repeats = measured.get(key, {}).get(region)
-    return statistics.mean(100 * np.array(repeats or [np.nan]))
+def transfer(measured: State, region: str, key: str = "transfer") -> np.ndarray:
+    """Each repeat's mean change in a region of the matrix, in percent."""
+    return 100 * np.array(measured.get(key, {}).get(region) or [np.nan])
+
+
+def show_transfer(measured: State, region: str, key: str = "transfer") -> str:
+    """Repeats share their agent and their episodes, so they give a range and no interval."""
+    changes = transfer(measured, region, key)
+    if np.isnan(changes).any():
+        return "n/a"
+    mean, low, high = (format_number(f(changes), signed=True) for f in (np.mean, np.min, np.max))
+    return f"{mean}% ({low}% to {high}%)" if len(changes) > 1 else f"{mean}%"
 
 
 def interference_verdict(measured: State) -> str:
-    others, own = transfer(measured, "off_diagonal"), transfer(measured, "diagonal")
-    if np.isnan(others.value):
+    """What the other contexts' loss did. It names no cause, as it rises for a lookup table too."""
+    others = transfer(measured, "off_diagonal")
+    if np.isnan(others).any():
         return "too few contexts"
-    if others.high < 0:
-        return "generalisation"
-    if not others.low > 0:
-        return "inconclusive"
-    # Overfitting to a context's few transitions raises every held-out loss, its own included.
-    excess = np.subtract(measured["transfer"]["off_diagonal"], measured["transfer"]["diagonal"])
-    return (
-        "interference"
-        if own.high < 0 or statistics.mean(excess).low > 0
-        else "possibly overfitting"
-    )
+    return "rose" if others.min() > 0 else "fell" if others.max() < 0 else "mixed"
 
 
 def describe_interference(measured: State) -> list[str]:
     contexts, rows = measured["contexts"], measured["relative_change"]
     gaps = [label for label, row in zip(contexts, rows, strict=True) if set(row) == {None}]
 
-    def change(region: str, key: str = "transfer") -> str:
-        return transfer(measured, region, key).show(signed=True, unit="%")
-
-    others = transfer(measured, "off_diagonal")
-    if np.isnan(others.value):
+    change = functools.partial(show_transfer, measured)
+    if np.isnan(others := transfer(measured, "off_diagonal")).any():
         count = len(contexts) - len(gaps)
-        sentences = [f"Interference cannot be told: it needs two usable contexts, not {count}."]
+        sentences = [f"There is no matrix of losses: it needs two usable contexts, not {count}."]
     else:
         excess = change("off_diagonal", "transfer_relative_to_control")
         sentences = [
             f"Training on one context changed its own held-out loss by {change('diagonal')} on "
-            f"average, and the others' by {change('off_diagonal')}: "
-            f"{interference_verdict(measured)}.",
+            f"average, and the others' by {change('off_diagonal')}.",
             f"Lower contexts changed by {change('backward')} and higher ones by "
             f"{change('forward')}. Against the all-context control, others changed by {excess}.",
-            "These intervals cover only the order of training batches.",
         ]
+        if len(others) > 1:
+            sentences.append(f"The ranges are over {len(others)} orders of the training batches.")
     if measured.get("source") == "dataset":
         sentences.append(f"The transitions are {measured['dataset_steps']:,} steps of a dataset.")
     if measured.get("clipped_rewards"):
@@ -171,10 +195,13 @@ def summarize(experiment: ExperimentResult) -> str:
     for stage in experiment.stages:
         episodes = len(stage.returns["memento"] or ())
         parts += [
-            f"Stage {stage.number}: mean return of {episodes} fresh episodes [95% interval]",
+            f"Stage {stage.number}: mean return of {episodes} fresh episodes "
+            "[95% interval, where the episodes give one]",
             stage_table(stage).to_string(index=False),
             "\n".join(describe_stage(stage)),
         ]
+    if experiment.stages:
+        parts.append(LIMIT_OF_THE_GAINS)
     if measured := experiment.parent.interference:
         parts.append("\n".join(describe_interference(measured)))
     return "\n\n".join(parts)

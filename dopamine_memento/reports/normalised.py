@@ -17,11 +17,19 @@ GameGroups = Sequence[tuple[float, Sequence[str]]]
 
 def normalise(run: Run, score: float | np.ndarray) -> np.ndarray:
     """(R − low) / (high − low), unclipped. NaN for a game without reference scores."""
-    low, high = ATARI_REFERENCE_SCORES.get(run.game, (np.nan, np.nan))
+    low, high = np.nan, np.nan
+    if run.manifest["suite"] == "atari" and _has_standard_rules(run):
+        low, high = ATARI_REFERENCE_SCORES.get(run.game, (low, high))
     if run.manifest["suite"] == "procgen":
         mode = run.settings.get("create_procgen_environment.distribution_mode", "easy")
         low, high = PROCGEN_REFERENCE_SCORES[run.game][mode.strip("'")]
     return (np.asarray(score) - low) / (high - low)
+
+
+def _has_standard_rules(run: Run) -> bool:
+    """The human scores are of each game's first mode and difficulty."""
+    rules = (f"create_atari_environment.{name}" for name in ("mode", "difficulty"))
+    return all(run.settings.get(rule, "None") in ("None", "0") for rule in rules)
 
 
 def check_groups(groups: GameGroups, games: Sequence[str]) -> None:
@@ -33,30 +41,22 @@ def check_groups(groups: GameGroups, games: Sequence[str]) -> None:
 
 
 def aggregate(scores: dict[Run, float], groups: GameGroups = ()) -> dict[str, Estimate | int]:
-    """Normalises each run's score, and sums them up over games, with stratified intervals."""
+    """Normalises each run's score, and sums them up over games."""
     by_game = collections.defaultdict(list)
     for run, score in scores.items():
         if not np.isnan(value := normalise(run, score)):
-            by_game[run.game.lower()].append(value)
+            by_game[run.game.lower()].append(float(value))
     if not by_game:
         return {}
-    rng = np.random.default_rng(0)
-    draws = {
-        game: np.array(seeds)[statistics.resample_seeds(len(seeds), rng)]
-        for game, seeds in by_game.items()
-    }
-    means = {game: seeds.mean(axis=1) for game, seeds in draws.items()}
-    summaries = {
-        "Mean": np.mean(list(means.values()), axis=0),
-        "Median": np.median(list(means.values()), axis=0),
-        "Interquartile mean": statistics.interquartile_mean(np.hstack(list(draws.values()))),
+    means = {game: float(np.mean(seeds)) for game, seeds in by_game.items()}
+    summaries: dict[str, Estimate | int] = {
+        "Games": len(means),
+        "Mean": statistics.mean([*means.values()]),
+        "Median": statistics.median([*means.values()]),
+        "Interquartile mean": statistics.interquartile_mean(np.hstack([*by_game.values()])),
     }
     if groups:
-        missing = np.full_like(summaries["Mean"], np.nan)
-        parts = [np.mean([means.get(g.lower(), missing) for g in games], 0) for _, games in groups]
-        summaries["Weighted mean"] = np.average(parts, 0, [weight for weight, _ in groups])
-    has_interval = min(map(len, by_game.values())) > 1
-    return {"Games": len(by_game)} | {
-        name: statistics.bootstrap_estimate(values, has_interval)
-        for name, values in summaries.items()
-    }
+        parts = [np.mean([means.get(g.lower(), np.nan) for g in games]) for _, games in groups]
+        weights = [weight for weight, _ in groups]
+        summaries["Weighted mean"] = Estimate(float(np.average(parts, weights=weights)))
+    return summaries

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import re
 from collections.abc import Callable
 from pathlib import Path
 
@@ -24,7 +25,6 @@ class Run:
         self.directory = RunDirectory(path)
         self.manifest = self.directory.read_manifest()
         self.name = self.directory.path.resolve().name
-        self.game: str = self.manifest["game"]
         self.memento: State | None = self.manifest["memento"]
         self.frames_before: int = self.memento["frames_before"] if self.memento else 0
         rows = read_metrics(self.directory)
@@ -38,6 +38,20 @@ class Run:
         # The competition judges the final policy on evaluation levels.
         on_procgen = self.manifest["suite"] == "procgen"
         self.judged_on_evaluation = on_procgen and bool(table["eval_average_return"].notna().any())
+
+    @functools.cached_property
+    def game(self) -> str:
+        if self.manifest["game"] != "AtariEnv":
+            return self.manifest["game"]
+        # Version 0.1 gave that name to every Atari game that a user had wrapped.
+        function = self.settings.get("Runner.create_environment_fn", "")
+        name = re.split(r"[@./]", function)[-1]
+        arguments = [
+            f"{key.rpartition('.')[2]}={value}"
+            for key, value in self.settings.items()
+            if re.split(r"[./]", key)[-2:-1] == [name]
+        ]
+        return f"AtariEnv ({', '.join([function, *arguments])})"
 
     @property
     def judged_score(self) -> float | None:
@@ -58,6 +72,19 @@ class Run:
     def frames(self) -> int:
         """All the training behind this agent, that of earlier stages included."""
         return self.frames_before + int(self.metrics["frames"].to_numpy().max(initial=0))
+
+    def repeats(self, other: "Run") -> bool:
+        """Whether this is a copy of `other`, or of its beginning, or the same run made again."""
+        if (self.game, self.manifest["seed"]) != (other.game, other.manifest["seed"]):
+            return False
+        is_copy = self.manifest["id"] == other.manifest["id"]
+        return is_copy or self._history.equals(other._history[: len(self._history)])
+
+    @functools.cached_property
+    def _history(self) -> pd.DataFrame:
+        # A last iteration that a budget cut short differs from the whole one of a longer run.
+        rows = self.metrics[:-1] if self.ended_by and len(self.metrics) > 1 else self.metrics
+        return rows.reindex(columns=[*_COLUMNS, "train_loss"]).astype(float)
 
     @functools.cached_property
     def settings(self) -> dict[str, str]:
@@ -87,8 +114,13 @@ class Stage:
     memento: Run
     continued: Run
     returns: dict[str, list[float] | None]
+    # The share of the relay's episodes in which this stage acted. None if it was not recorded.
+    handed_over: float | None
 
     def gain(self, over: str, of: str = "memento") -> statistics.Estimate | None:
+        """None for a relay that is not known to have handed over: it may be the parent alone."""
+        if "relay" in (of, over) and not self.handed_over:
+            return None
         these, those = self.returns[of], self.returns[over]
         return statistics.difference(these, those) if these and those else None
 
@@ -106,6 +138,7 @@ class ExperimentResult:
             continued = read_run(layout.continued(number).path)
             if scores["versions"][-3:] != [run.version for run in (parent, memento, continued)]:
                 break
-            self.stages.append(Stage(number, parent, memento, continued, scores["returns"]))
+            played = scores["returns"], scores.get("handed_over")
+            self.stages.append(Stage(number, parent, memento, continued, *played))
             parent = memento
         self.finished = len(self.stages) == record["num_stages"]

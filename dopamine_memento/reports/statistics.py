@@ -1,28 +1,38 @@
-"""Estimates with their uncertainty."""
+"""Estimates, with intervals only where those hold. docs/reports.md has their measured errors."""
 
 import enum
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from scipy import stats
 
 CONFIDENCE = 0.95
-_BOOTSTRAP_DRAWS = 2000
+_TAIL = (1 - CONFIDENCE) / 2
+# Fewer values than these show too little of a skewed or two-peaked distribution.
+_MIN_VALUES_FOR_A_MEAN = 20
+_MIN_SEEDS = 3
+# The lowest and highest of fewer values miss their median more often than 5% of the time.
+_MIN_VALUES_FOR_A_MEDIAN = 6
 # A curve is flat if its last third cannot be moving by more than this share of its scale,
 _FLAT_SHARE = 0.1
 # unless it is surely rising by more than this share of its range.
 _RISING_SHARE = 0.02
 _MIN_POINTS_IN_TAIL = 4
+# Between neighbouring iterations. Those whose log-likelihood is this near the best are plausible.
+_CORRELATIONS = np.array([0, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.85, 0.9, 0.95, 0.99])
+_PLAUSIBLE_LOG_LIKELIHOOD = 1.3
+
+Values = Sequence[float] | np.ndarray
 
 
 class Estimate(NamedTuple):
     """A value with its 95% interval, whose ends are NaN where the data give none."""
 
     value: float
-    low: float
-    high: float
+    low: float = math.nan
+    high: float = math.nan
 
     def show(self, signed: bool = False, unit: str = "") -> str:
         value, low, high = (format_number(x, signed) + unit for x in self)
@@ -38,28 +48,73 @@ def format_number(value: float | None, signed: bool = False) -> str:
     return f"{value:{'+' if signed else ''}z,.{decimals}f}".replace("inf", "∞")
 
 
-def _t_interval(value: float, error: float, freedom: float) -> Estimate:
-    margin = error * stats.t.ppf((1 + CONFIDENCE) / 2, freedom) if error else 0.0
-    return Estimate(value, value - margin, value + margin)
+def _estimate(value: float, low: float, high: float) -> Estimate:
+    """Values that happen to be equal do not make a result certain, so they give no interval."""
+    if not low < high or math.isclose(low, high):
+        return Estimate(float(value))
+    return Estimate(float(value), float(min(low, value)), float(max(high, value)))
 
 
-def mean(values: Sequence[float] | np.ndarray) -> Estimate:
-    if len(values) < 2:
-        return Estimate(float(np.mean(values)), math.nan, math.nan)
-    error = math.sqrt(np.var(values, ddof=1) / len(values))
-    return _t_interval(float(np.mean(values)), error, len(values) - 1)
+def _margin(values: Values, extremes: Values) -> float:
+    """How far towards `extremes` the true mean may lie from that of `values`.
+
+    A sample understates a rare outcome's weight, so the t-interval is of the sample with those.
+    """
+    padded = np.append(values, extremes)
+    error = padded.std(ddof=1) / math.sqrt(len(padded))
+    return abs(padded.mean() - np.mean(values)) + error * stats.t.isf(_TAIL, len(values) - 1)
 
 
-def difference(these: Sequence[float], those: Sequence[float]) -> Estimate:
-    """Of two means, with Welch's interval."""
+def mean(values: Values) -> Estimate:
+    value = float(np.mean(values))
+    if len(values) < _MIN_VALUES_FOR_A_MEAN:
+        return Estimate(value)
+    below, above = (_margin(values, [extreme] * 2) for extreme in (min(values), max(values)))
+    return _estimate(value, value - below, value + above)
+
+
+def difference(these: Values, those: Values) -> Estimate:
+    """Of two means. Their margins add in squares, and either may reach the other's extremes."""
     value = float(np.mean(these) - np.mean(those))
-    counts = np.array([len(these), len(those)])
-    if counts.min() < 2:
-        return Estimate(value, math.nan, math.nan)
-    variances = np.array([np.var(these, ddof=1), np.var(those, ddof=1)]) / counts
-    total = float(variances.sum())
-    freedom = total**2 / np.sum(variances**2 / (counts - 1)) if total else 1
-    return _t_interval(value, math.sqrt(total), freedom)
+    if min(len(these), len(those)) < _MIN_VALUES_FOR_A_MEAN or np.ptp(these) == np.ptp(those) == 0:
+        return Estimate(value)
+    lowest, highest = [min(*these, *those)], [max(*these, *those)]
+    below = math.hypot(_margin(these, lowest), _margin(those, highest))
+    above = math.hypot(_margin(these, highest), _margin(those, lowest))
+    return _estimate(value, value - below, value + above)
+
+
+def median(values: Values) -> Estimate:
+    """The interval is the sign test's: two of the values themselves, which may be infinite."""
+    ordered = np.sort(values)
+    with np.errstate(invalid="ignore"):
+        value = float(np.median(ordered))
+    if len(values) < _MIN_VALUES_FOR_A_MEDIAN:
+        return Estimate(value)
+    rank = int(stats.binom.ppf(_TAIL, len(values), 0.5))
+    return _estimate(value, ordered[rank - 1], ordered[-rank])
+
+
+def interquartile_mean(values: Values) -> Estimate:
+    """Each end of the interval moves the middle half by the Dvoretzky-Kiefer-Wolfowitz bound."""
+    ordered, cut = np.sort(values), len(values) // 4
+    shift = math.ceil(math.sqrt(len(values) * -math.log(_TAIL) / 2))
+
+    def middle(offset: int) -> float:
+        with np.errstate(invalid="ignore"):
+            return float(ordered[cut + offset : len(values) - cut + offset].mean())
+
+    if shift > cut:
+        return Estimate(middle(0))
+    return _estimate(middle(0), middle(-shift), middle(shift))
+
+
+def percent_positive(values: np.ndarray) -> Estimate:
+    """With Clopper and Pearson's exact interval."""
+    test = stats.binomtest(int(np.sum(values > 0)), len(values))
+    if len(values) < _MIN_VALUES_FOR_A_MEDIAN:
+        return Estimate(100 * test.statistic)
+    return _estimate(*100 * np.array([test.statistic, *test.proportion_ci(CONFIDENCE)]))
 
 
 def improvement(score: np.ndarray | float, baseline: np.ndarray | float) -> np.ndarray:
@@ -69,23 +124,64 @@ def improvement(score: np.ndarray | float, baseline: np.ndarray | float) -> np.n
         return np.where(gain == 0, 0.0, 100 * gain / np.abs(baseline))
 
 
-def interquartile_mean(values: np.ndarray, axis: int = -1) -> np.ndarray:
-    with np.errstate(invalid="ignore"):
-        return stats.trim_mean(values, 0.25, axis=axis)
+def improvements(scores: Sequence[Values], baselines: Sequence[Values]) -> np.ndarray:
+    """One for each game, which has a score and a baseline for each of its seeds."""
+    ours, theirs = (np.array([np.mean(seeds) for seeds in side]) for side in (scores, baselines))
+    return improvement(ours, theirs)
 
 
-def resample_seeds(count: int, rng: np.random.Generator) -> np.ndarray:
-    """[1 + draws, count]: the seeds of one game as they are, then the bootstrap's draws of them."""
-    return np.vstack([np.arange(count), rng.integers(count, size=(_BOOTSTRAP_DRAWS, count))])
+def over_games(
+    summarise: Callable[[np.ndarray], Estimate],
+    scores: Sequence[Values],
+    baselines: Sequence[Values],
+) -> Estimate:
+    """A summary of the games' improvements, with an interval from as many seeds on each side.
+
+    Of skewed scores, the mean of fewer seeds is usually the lower, which would pass for a loss.
+    """
+    games = list(zip(scores, baselines, strict=True))
+    balanced = improvements([m[: len(b)] for m, b in games], [b[: len(m)] for m, b in games])
+    return _estimate(summarise(improvements(scores, baselines)).value, *summarise(balanced)[1:])
 
 
-def bootstrap_estimate(statistic: np.ndarray, has_interval: bool) -> Estimate:
-    """From a statistic of each row of `resample_seeds`. Infinite values keep their rank."""
-    tails = [(1 - CONFIDENCE) / 2, (1 + CONFIDENCE) / 2]
-    low, high = (
-        np.quantile(statistic[1:], tails, method="nearest") if has_interval else (np.nan,) * 2
-    )
-    return Estimate(float(statistic[0]), float(low), float(high))
+def median_improvement(
+    scores: Sequence[Values], baselines: Sequence[Values], paired: bool
+) -> Estimate:
+    """Of many games, the interval comes from their spread; of few, from each one's seeds."""
+    estimate = over_games(median, scores, baselines)
+    if len(scores) >= _MIN_VALUES_FOR_A_MEDIAN or min(map(len, [*scores, *baselines])) < _MIN_SEEDS:
+        return estimate
+    # If every game is within its own bounds, their median is within the medians of the bounds.
+    games, tail = zip(scores, baselines, strict=True), _TAIL / len(scores)
+    lows, highs = zip(*(_fieller(m, b, paired, tail) for m, b in games), strict=True)
+    return _estimate(estimate.value, median(lows).value, median(highs).value)
+
+
+def _fieller(scores: Values, baselines: Values, paired: bool, tail: float) -> tuple[float, float]:
+    """Fieller's bounds on one game's improvement: the ratios that a t-test does not reject."""
+    counts = np.array([len(scores), len(baselines)])
+    if paired:
+        covariance = np.cov(scores, baselines) / counts[0]
+    else:
+        variances = np.array([np.var(scores, ddof=1), np.var(baselines, ddof=1)])
+        # The side with fewer seeds may have missed outcomes that the other has seen.
+        covariance = np.diag(np.where(counts < counts.max(), variances.max(), variances) / counts)
+    to_gain = np.array([[1, -1], [0, 1]])
+    gain, baseline = means = to_gain @ [np.mean(scores), np.mean(baselines)]
+    noise = stats.t.isf(tail, counts.min() - 1) ** 2 * to_gain @ covariance @ to_gain.T
+    if math.sqrt(abs(noise[0, 0])) <= 1e-6 * np.abs(means).max():
+        return math.nan, math.nan
+    # A ratio r of gain to baseline stands if a r² − 2 b r + c ≤ 0.
+    (c, b), (_, a) = np.outer(means, means) - noise
+    roots = 100 * np.roots([a, -2 * b, c]).real
+    if a > 0:
+        low, high = sorted(np.sign(baseline) * roots)
+        return low, high
+    # The baseline may be 0, so the improvement has a bound only if the gain is sure.
+    if c <= 0:
+        return -math.inf, math.inf
+    least = np.abs(roots).min(initial=math.inf)
+    return (least, math.inf) if gain > 0 else (-math.inf, -least)
 
 
 class Trend(enum.Enum):
@@ -95,7 +191,23 @@ class Trend(enum.Enum):
     UNCLEAR = "may still have been improving (its curve is too short or too noisy to tell)"
 
 
-def trend(returns: Sequence[float] | np.ndarray) -> Trend:
+def _rise(positions: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """Bounds on a line's slope for each plausible correlation of AR(1) noise, likeliest first."""
+    columns = np.column_stack([np.ones(len(values)), positions, values - values.mean()])
+    rho, freedom = _CORRELATIONS[:, None, None], len(values) - 2
+    # Prais and Winsten's transformation makes the noise independent.
+    whitened = np.hstack([np.sqrt(1 - rho**2) * columns[:1], columns[1:] - rho * columns[:-1]])
+    r = np.asarray(np.linalg.qr(whitened, mode="r"))
+    slopes, residuals = r[:, 1, 2] / r[:, 1, 1], np.abs(r[:, 2, 2]) + np.finfo(float).tiny
+    margins = stats.t.isf(_TAIL, freedom) * residuals / math.sqrt(freedom) / np.abs(r[:, 1, 1])
+    # The restricted likelihood, which allows for the line's having been fitted.
+    likelihood = np.log(np.sqrt(1 - _CORRELATIONS**2) / np.abs(r[:, 0, 0] * r[:, 1, 1]))
+    likelihood -= freedom * np.log(residuals)
+    count = np.sum(likelihood >= likelihood.max() - _PLAUSIBLE_LOG_LIKELIHOOD)
+    return np.column_stack([slopes - margins, slopes + margins])[np.argsort(-likelihood)[:count]]
+
+
+def trend(returns: Values) -> Trend:
     """Judges the end of a learning curve by a line through its last third. NaNs are gaps."""
     curve = np.asarray(returns, float)
     tail = curve[len(curve) - max(len(curve) // 3, _MIN_POINTS_IN_TAIL) :]
@@ -105,13 +217,13 @@ def trend(returns: Sequence[float] | np.ndarray) -> Trend:
     values = tail[positions]
     if np.ptp(values) == 0:
         return Trend.STALLED
-    line = stats.linregress(positions / (len(tail) - 1), values)
-    rise = _t_interval(line.slope, line.stderr, len(values) - 2)
+    bounds = _rise(positions / (len(tail) - 1), values)
     span = np.nanmax(curve) - np.nanmin(curve)
-    if rise.low > _RISING_SHARE * span:
+    if bounds.min() > _RISING_SHARE * span:
         return Trend.IMPROVING
     # What the agent has gained, or a positive level that it holds; never the depth of a negative.
     tolerance = _FLAT_SHARE * max(span, values.mean())
-    if -tolerance <= rise.low and rise.high <= tolerance:
+    low, high = bounds[0]
+    if -tolerance <= low <= _RISING_SHARE * span and high <= tolerance:
         return Trend.STALLED
-    return Trend.DECLINING if rise.high < 0 else Trend.UNCLEAR
+    return Trend.DECLINING if bounds.max() < 0 else Trend.UNCLEAR

@@ -10,21 +10,9 @@ from pathlib import Path
 from dopamine_memento.interfaces import State
 from dopamine_memento.messages import UserError
 from dopamine_memento.reports.results import ExperimentResult, Run
+from dopamine_memento.reports.settings import variant_settings
 from dopamine_memento.training.run_directory import ExperimentLayout, RunDirectory, SweepLayout
 
-# Runs that differ only in these parameters are the same variant.
-_NOT_OF_THE_VARIANT = {
-    "game_name",
-    "environment_name",
-    "seed",
-    "parent_dir",
-    "num_workers",
-    "worker_timeout_seconds",
-    "frames_on_device",
-    "debug_mode",
-    "profile_steps",
-    "keep_policy_period",
-}
 _MAX_SETTINGS_IN_LABEL = 3
 
 
@@ -42,12 +30,12 @@ class Variant:
 
     @functools.cached_property
     def originals(self) -> list[Run]:
-        """A copy is no further seed: of runs with one game, seed and parent, the longest."""
-        longest = {
-            (run.game, run.manifest["seed"], run.memento and run.memento["parent_id"]): run
-            for run in sorted(reversed(self.runs), key=lambda run: run.frames)
-        }
-        return [run for run in self.runs if run in longest.values()]
+        """A copy is no further seed: of runs that repeat each other, this keeps the longest."""
+        kept: dict[int, list[Run]] = collections.defaultdict(list)
+        for run in sorted(self.runs, key=lambda run: (-run.frames, not run.finished)):
+            if not any(map(run.repeats, peers := kept[run.manifest["seed"]])):
+                peers.append(run)
+        return [run for run in self.runs if run in kept[run.manifest["seed"]]]
 
     @property
     def scored_runs(self) -> list[Run]:
@@ -81,6 +69,7 @@ class Study:
         if not self.runs:
             raise UserError(f"There is no run in or below {self.path}.")
         self._by_id = {r.manifest["id"]: r for r in self.runs if r not in self.forked_from}
+        self._own_settings = variant_settings(self.runs)
         self.variants = self._group()
         self.variant_of = {run: variant for variant in self.variants for run in variant.runs}
         self.games = sorted({run.game for run in self.runs})
@@ -133,7 +122,7 @@ class Study:
         if parent := self.forked_from.get(run):
             # Its own length is a count of steps, which differs a little from seed to seed.
             return self._settings(parent) | {"extra_iterations": self._extra_iterations[run]}
-        own = {k: v for k, v in run.settings.items() if _parameter(k) not in _NOT_OF_THE_VARIANT}
+        own = self._own_settings[run]
         parent = self._by_id.get(run.memento["parent_id"]) if run.memento else None
         inherited = self._settings(parent).items() - own.items() if parent else set()
         return own | {f"{key}.parent_{_parameter(key)}": value for key, value in sorted(inherited)}
@@ -186,7 +175,8 @@ def _agent_name(run: Run) -> str:
         run.settings.get(f"JaxRainbowAgent.{key}") for key in ("update_horizon", "replay_scheme")
     ]
     name = "C51" if replay == ["1", "'uniform'"] else name
-    own = {_parameter(key): value for key, value in run.settings.items()}
+    ours = ("Runner.", "JaxDQNAgent.", "JaxRainbowAgent.", "PPOAgent.")
+    own = {_parameter(key): value for key, value in run.settings.items() if key.startswith(ours)}
     parts = {
         "CTS": "CTSBonus" in own.get("reward_transforms", ""),
         "noisy": own.get("noise_scale", "0") not in ("0", "0.0"),
@@ -216,10 +206,14 @@ def _label(variants: Sequence[Variant]) -> None:
     taken: collections.Counter[str] = collections.Counter()
     for variant in variants:
         peers = [v for v in variants if (v.agent, v.role) == (variant.agent, variant.role)]
+        # A default that was filled in for a part which the variant lacks says nothing about it.
+        written = {key for run in variant.runs for key in run.settings}
+        unused = {key for peer in peers for run in peer.runs for key in run.settings} - written
         varied = [
             f"{_parameter(key)}={value}"
             for key, value in variant.settings.items()
-            if 2 * sum(peer.settings.get(key) == value for peer in peers) <= len(peers)
+            if key not in unused
+            and 2 * sum(peer.settings.get(key) == value for peer in peers) <= len(peers)
         ]
         chosen = variant.choices.items()
         varied = [

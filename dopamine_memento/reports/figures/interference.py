@@ -22,7 +22,7 @@ def _ordered_colours(count: int) -> np.ndarray:
 
 
 def interference_matrices(runs: Sequence[Run], key: str = "relative_change") -> style.Chart:
-    """Red is interference, blue generalisation, grey a gap. `key` names a matrix of the file."""
+    """Red is a rise in loss, blue a fall, grey a gap. `key` names a matrix of the file."""
     measured = {run: m for run in runs if (m := run.interference) and m["contexts"] and key in m}
     numbers = pd.DataFrame(
         {"run": run.name, "trained": trained, "measured": other, key: value}
