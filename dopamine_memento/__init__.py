@@ -1,10 +1,14 @@
-"""Find out whether an RL agent has stalled through interference, and get past the stall.
+"""Measure whether learning one part of a game damages another, and get past a stall.
 
 The functions below load on first use, so that environment workers never import JAX.
 """
 
 import importlib
-from typing import Any
+
+# Under `python -m`, even `typing` would be looked for in the working directory first.
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
 
 _MODULE_OF = {
     "train": "runs",
@@ -21,9 +25,21 @@ _MODULE_OF = {
     "UserError": "messages",
 }
 __all__ = list(_MODULE_OF)
+# These may be called in the folder of a downloaded run.
+_OPEN_ANY_RUN = {
+    "evaluate",
+    "measure_interference",
+    "write_report",
+    "export_dataset",
+    "load_results",
+}
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> "Any":
     if name not in _MODULE_OF:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_MODULE_OF[name]}"), name)
+    from dopamine_memento.user_code import libraries_only
+
+    with libraries_only():
+        found = getattr(importlib.import_module(f"{__name__}.{_MODULE_OF[name]}"), name)
+    return libraries_only()(found) if name in _OPEN_ANY_RUN else found

@@ -20,7 +20,7 @@ from dopamine_memento.reports.results import ExperimentResult
 from dopamine_memento.runs import train_with
 from dopamine_memento.training.config import Config
 from dopamine_memento.training.evaluation import PolicyFactory, play_episodes
-from dopamine_memento.training.progress import Progress
+from dopamine_memento.training.gin_files import import_named
 from dopamine_memento.training.run_directory import (
     ExperimentLayout,
     RunDirectory,
@@ -29,7 +29,7 @@ from dopamine_memento.training.run_directory import (
     locked,
 )
 from dopamine_memento.training.setup import Setup, Stream
-from dopamine_memento.training.stored_run import StoredRun, settings_of
+from dopamine_memento.training.stored_run import StoredRun, settings_of, stored_config
 
 _PARENT_DIR = "Memento.parent_dir"
 
@@ -50,9 +50,19 @@ def run_experiment(
     Without gin files, an existing experiment goes on with its own configuration and the bindings.
     """
     layout = ExperimentLayout(base_dir)
+    import_named(gin_files, gin_bindings)
+    stored = (
+        stored_config(layout.config, layout.stage(0))
+        if layout.config.exists() and layout.exists
+        else Config()
+    )
+    config = (Config() if gin_files else stored).extend(gin_files, gin_bindings)
+    return run_experiment_with(layout, config.resuming(stored))
+
+
+def run_experiment_with(layout: ExperimentLayout, config: Config) -> ExperimentResult:
     begun = layout.exists
-    own_files = [layout.config.absolute()] if begun and not gin_files else gin_files
-    plan = plan_experiment(Config().extend(own_files, gin_bindings))
+    plan = plan_experiment(config, try_environment=not begun)
     _check_directory(layout, plan, begun)
     with locked(layout.path):
         # Earlier scores stay out of reports until their stage is known to be unchanged.
@@ -66,8 +76,8 @@ def run_experiment(
         storage.write_json(layout.record, record)
         storage.write_text(layout.config, plan.whole.to_text())
         _train(layout.stage(0), plan.stages[0])
-        for number, config in enumerate(plan.stages[1:], 1):
-            _train_stage(layout, number, config)
+        for number, stage in enumerate(plan.stages[1:], 1):
+            _train_stage(layout, number, stage)
             record["scores"].append(_score_stage(layout, number, plan.num_episodes, earlier))
             storage.write_json(layout.record, record)
         storage.write_json(layout.record, record | {"earlier_scores": []})
@@ -79,10 +89,10 @@ def run_experiment(
     return result
 
 
-def plan_experiment(config: Config) -> Plan:
+def plan_experiment(config: Config, try_environment: bool = True) -> Plan:
     """Builds every stage's parts once, so that a bad binding stops the experiment at its start."""
     with config.active():
-        settings = Setup().settings
+        settings = (setup := Setup()).settings
         if settings.learning_check:
             raise UserError(
                 "Runner.learning_check is for `train`: it would cut the controls short."
@@ -99,9 +109,11 @@ def plan_experiment(config: Config) -> Plan:
         lengths = experiment.stage_lengths(settings.num_iterations)
         children = [child.set({"Runner.num_iterations": length}) for length in lengths]
         whole = config.operative()
+        if try_environment:
+            setup.check_environment(launches=True)
     added = {key: value for key, value in whole.bindings.items() if key not in child.bindings}
     own = {key: value for key, value in added.items() if key.configurable != "Experiment"}
-    measuring = Config(config.imports, {**parent.bindings, **own}) if own else None
+    measuring = dataclasses.replace(whole, bindings={**parent.bindings, **own}) if own else None
     return Plan(whole, [parent, *children], experiment.num_episodes, measuring)
 
 
@@ -124,7 +136,7 @@ def _check_directory(layout: ExperimentLayout, plan: Plan, begun: bool) -> None:
                 is_forked_anew = (
                     number + 1 < len(plan.stages) and not layout.continued(number + 1).exists
                 )
-                if is_forked_anew or not run.progress().is_finished(settings_of(config)):
+                if is_forked_anew or not run.is_finished(settings_of(config)):
                     directory.check_replay_remains()
 
 
@@ -132,7 +144,9 @@ def _train(directory: RunDirectory, config: Config) -> None:
     """Skips a finished run, whose replay would take long to load, if its weights are intact."""
     if directory.config.exists() and (run := StoredRun(directory.path)).checkpoints.paths():
         with run.restored() as (setup, checkpoint):
-            finished = Progress.at(checkpoint).is_finished(setup.settings)
+            finished = (
+                run.is_finished(setup.settings) and checkpoint.path == run.checkpoints.paths()[-1]
+            )
         finished &= run.manifest["finished"]  # A stop can come between the two.
         if finished and not config.differences(run.config(), ignoring=["Runner.num_workers"]):
             return

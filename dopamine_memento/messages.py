@@ -10,10 +10,17 @@ from collections.abc import Iterable, Iterator
 from tqdm.auto import tqdm
 
 INTERRUPTED = 130  # The exit code.
+# Why the parts that the active configuration has built do not read some of their parameters.
+ignored_parameters: dict[str, str] = {}
 
 
 class UserError(Exception):
     """A problem with the input or the machine. Commands print its first line and no traceback."""
+
+
+def ignore(configurable: str, *parameters: str, because: str) -> None:
+    """Has a command refuse these gin parameters, if the user has bound them."""
+    ignored_parameters.update({f"{configurable}.{name}": because for name in parameters})
 
 
 def _interrupt(*_: object) -> None:

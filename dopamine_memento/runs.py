@@ -12,11 +12,14 @@ from dopamine_memento.interfaces import State
 from dopamine_memento.memento import plateaus
 from dopamine_memento.memento.inheritance import Inheritance, Memento, inherit
 from dopamine_memento.messages import say
+from dopamine_memento.replay.ring import rings_released
 from dopamine_memento.training.config import Config
+from dopamine_memento.training.gin_files import import_named
 from dopamine_memento.training.log_reading import read_metrics
 from dopamine_memento.training.run_directory import RunDirectory, locked, settings_in
 from dopamine_memento.training.runner import Runner
-from dopamine_memento.training.setup import RESUMABLE_BINDINGS, Setup
+from dopamine_memento.training.setting_kinds import RESUMABLE
+from dopamine_memento.training.setup import Setup
 from dopamine_memento.training.stored_run import StoredRun
 from dopamine_memento.training.weights import load_weights
 
@@ -29,6 +32,7 @@ def train(
     Without gin files, an existing run goes on with its own configuration and the given bindings.
     """
     directory = RunDirectory(base_dir)
+    import_named(gin_files, gin_bindings)
     base = StoredRun(base_dir).config() if directory.exists and not gin_files else Config()
     train_with(directory, base.extend(gin_files, gin_bindings))
     return pd.DataFrame(read_metrics(directory))
@@ -37,13 +41,16 @@ def train(
 def train_with(directory: RunDirectory, config: Config) -> None:
     """Everything is checked before anything is written."""
     stored = _open_if_begun(directory)
-    with config.active():
+    config = config.resuming(stored.config()) if stored else config
+    with config.active(), rings_released():
         memento = Memento() if config.binds("Memento") else None
         parent = memento.open_parent() if memento and not stored else None
         stage = parent.stage + 1 if parent else stored.stage if stored else 0
         setup = memento.create_setup(stage) if memento else Setup()
         config.check_all_used()
         operative = config.operative()
+        if not stored:
+            setup.check_environment(launches=bool(memento))
         inheritance = inherit(memento, parent, setup) if memento and parent else None
         if stored:
             stored.check_same_run(operative)
@@ -51,8 +58,11 @@ def train_with(directory: RunDirectory, config: Config) -> None:
             if stored.is_longer_than(setup.settings):
                 say(f"{directory.path} has already trained for longer than that; nothing to do.")
                 return
-            if directory.replay_was_dropped and stored.progress().is_finished(setup.settings):
-                return
+            if stored.checkpoints.paths() and stored.is_finished(setup.settings):
+                # Going on would only log the iteration that a budget left open once more.
+                is_open = (progress := stored.progress()).steps > progress.first_step
+                if directory.replay_was_dropped or (is_open and stored.manifest["finished"]):
+                    return
             directory.check_replay_remains()
             start_states = stored.start_states(setup)
         else:
@@ -111,7 +121,8 @@ def _manifest(
             package: importlib.metadata.version(package)
             for package in ("dopamine-memento", "jax", "flax", "optax", "numpy")
         },
-        "settings": {key: settings[key] for key in settings if key not in RESUMABLE_BINDINGS},
+        "at_default": operative.at_default(),
+        "settings": {key: settings[key] for key in settings if key not in RESUMABLE},
     }
 
 

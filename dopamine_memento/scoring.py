@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Sequence
 from pathlib import Path
 
+import gin
 import pandas as pd
 
 from dopamine_memento.envs import snapshots
@@ -28,9 +29,16 @@ _EVALUATION_PARAMETERS = (
 
 
 def _check_changes(config: Config, stored: Config) -> None:
+    # A user's own part that only training calls, such as a reward transform.
+    training_only = {
+        reference.configurable.selector
+        for key, value in config.bindings.items()
+        if not gin_files.may_shape_the_environment(key) and key.parameter != "network"
+        for reference in gin.config.iterate_references(value)
+    }
     for key, value in config.bindings.items():
-        is_free = (
-            gin_files.may_shape_the_environment(key) or key.parameter in _EVALUATION_PARAMETERS
+        is_free = key.parameter in _EVALUATION_PARAMETERS or (
+            gin_files.may_shape_the_environment(key) and key.selector not in training_only
         )
         if not is_free and value != stored.bindings.get(key, ...):
             raise UserError(
@@ -39,13 +47,28 @@ def _check_changes(config: Config, stored: Config) -> None:
             )
 
 
-def _level_bindings(run: StoredRun, level: int | None) -> list[str]:
-    if level is None:
-        return []
-    if run.manifest["suite"] != "procgen":
-        raise UserError(f"Only Procgen has levels to choose, and this is {run.manifest['game']}.")
-    settings = {"start_level": level, "num_levels": 1, "evaluation_levels": "training"}
-    return [f"create_procgen_environment.{name} = {value!r}" for name, value in settings.items()]
+def _with_levels(config: Config, level: int | None, is_launched: bool) -> Config:
+    """The Procgen levels that an evaluation's bindings or `level` name are those that it plays."""
+    name = "create_procgen_environment"
+    given = {
+        key.parameter: value
+        for key, value in config.bindings.items()
+        if key.configurable == name and config.origins[key] is gin_files.Origin.BINDING
+    }
+    names_levels = bool(given.keys() & {"start_level", "num_levels"})
+    if level is not None:
+        if not config.binds(name):
+            raise UserError("Only Procgen has levels to choose.")
+        if names_levels:
+            raise UserError("Choose either a level, or bindings for start_level and num_levels.")
+        config = config.extend([], [f"{name}.start_level = {level}", f"{name}.num_levels = 1"])
+    elif is_launched and (names_levels or "evaluation_levels" in given):
+        raise UserError("A start state has its own level. To choose others, add from_game_start.")
+    elif not names_levels:
+        return config
+    if given.get("evaluation_levels") == "all":
+        raise UserError(f"{name}.evaluation_levels = 'all' would ignore the levels that you chose.")
+    return config.set({f"{name}.evaluation_levels": "training"})
 
 
 def evaluate(
@@ -71,19 +94,22 @@ def evaluate(
         raise UserError("Choose either a snapshot, or the start of the game or of a level.")
     if video and Path(video).suffix.lower() != ".mp4":
         raise UserError(f"The video's name must end in .mp4, unlike {str(video)!r}.")
+    gin_files.import_named([], gin_bindings)
     run = StoredRun(base_dir)
     stored = run.config()
-    config = stored.extend(bindings=gin_bindings).extend(bindings=_level_bindings(run, level))
+    is_launched = bool(snapshot or (run.stage and not from_game_start))
+    config = _with_levels(stored.extend(bindings=gin_bindings), level, is_launched)
     _check_changes(config, stored)
     with run.restored(config) as (setup, checkpoint), contextlib.ExitStack() as resources:
         config.check_all_used()
         if iteration is None:
-            iteration = max(0, Progress.at(checkpoint).iterations - 1)
+            iteration = Progress.at(checkpoint).last_iteration
         elif iteration in (kept := run.directory.kept_policies()):
             setup.weights = load_weights(run.directory.policy_path(iteration), setup.weights)
         else:
             raise UserError(f"No policy was kept at iteration {iteration}, only at {kept}.")
         if snapshot:
+            setup.check_environment(launches=True)
             loaded = [snapshots.load(Path(snapshot).expanduser())]
             starts = snapshots.verify(loaded, setup.game, setup.agent.stack_size)
         else:

@@ -3,14 +3,12 @@
 import copy
 import functools
 import hashlib
-import shutil
 import subprocess
 import sys
 import time
 from pathlib import Path
 
 import numpy as np
-import pytest
 
 from dopamine_memento.envs.gym import GymGame
 from dopamine_memento.envs.lane import LaneSettings
@@ -154,11 +152,3 @@ def wait_until(condition, seconds=300):
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.02)
-
-
-def isolated(*command):
-    """The command, with mounts of its own and a network that has only loopback."""
-    prefix = ["unshare", "-rnm", "sh", "-c", 'ip link set lo up && exec "$@"', "-"]
-    if not shutil.which("unshare") or subprocess.run([*prefix, "true"]).returncode:
-        pytest.skip("It needs Linux namespaces.")
-    return [*prefix, *command]

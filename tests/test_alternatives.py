@@ -107,6 +107,7 @@ def test_duelling_and_double_q_by_hand(double, target):
 @pytest.mark.parametrize("scale", [0, 0.5])
 def test_only_noisy_nets_explore_with_epsilon_zero(scale, tmp_path):
     bindings = task_bindings("Chain", JaxDQNAgent__noise_scale=scale, JaxDQNAgent__gamma=0.8)
+    bindings = [binding for binding in bindings if "epsilon_decay_period" not in binding]
     agent, rounds = started([*bindings, *NO_EPSILON])
     for _ in range(24):
         next(rounds)

@@ -24,12 +24,12 @@ from tests.helpers import (
     SMALL_RAINBOW,
     TINY_ATARI,
     command_line,
-    isolated,
     results,
     run_python,
     task_bindings,
     wait_until,
 )
+from tests.isolation import isolated
 from tests.test_policy_agents import flat
 
 LONGER = ["Runner.num_iterations = 6", "Runner.num_workers = 1", "Runner.keep_policy_period = 2"]
@@ -74,9 +74,7 @@ def assert_gone(processes):
 def kill_at_random(path, process, rng):
     """While it starts up, trains or saves. Returns whether it was still running."""
     launched = time.time()
-    sign, seconds = rng.choice(
-        [("manifest.json", 0.3), ("metrics.jsonl", 3), ("checkpoints/partial", 0.1)]
-    )
+    sign, seconds = rng.choice([("manifest.json", 0.3), ("metrics.jsonl", 3), ("checkpoints", 0.1)])
 
     def has_come():
         with contextlib.suppress(FileNotFoundError):
@@ -225,7 +223,7 @@ def test_a_long_run_with_a_full_buffer_stays_flat(seconds, tmp_path, monkeypatch
     dm.train(tmp_path, SMALL_RAINBOW, bindings)
     _, _, earlier, later = (np.median(part, axis=0) for part in np.array_split(samples, 4))
     print("Memory, threads, open files and checkpoint bytes:", earlier, later)
-    # Orbax's pools of threads grow and shrink a little.
+    # Pools of threads grow and shrink a little.
     assert (later <= earlier * [1.03, 1, 1, 1.1] + [0, 4, 0, 0]).all()
 
 

@@ -196,12 +196,12 @@ def test_sampling_dynamics_count_every_sample(tmp_path):
 @pytest.mark.parametrize(
     ("own", "others", "verdict"),
     [
-        ([-0.5, -0.4, -0.5], [0.2, 0.21, 0.2], "interference"),
-        ([0.05, 0.06, 0.05], [0.3, 0.31, 0.3], "interference"),
-        ([0.2, 0.22, 0.19], [0.2, 0.21, 0.2], "possibly overfitting"),
-        ([-0.5, -0.4, -0.5], [-0.2, -0.21, -0.2], "generalisation"),
-        ([-0.5, -0.4], [0.5, 0.62], "inconclusive"),
-        ([-0.5], [3.0], "inconclusive"),
+        ([-0.5, -0.4, -0.5], [0.2, 0.21, 0.2], "rose"),
+        ([0.05, 0.06, 0.05], [0.3, 0.31, 0.3], "rose"),
+        ([0.2, 0.22, 0.19], [0.2, 0.21, 0.2], "rose"),
+        ([-0.5, -0.4, -0.5], [-0.2, -0.21, -0.2], "fell"),
+        ([-0.5, -0.4], [0.5, 0.62], "rose"),
+        ([-0.5], [3.0], "rose"),
         ([-0.5], None, "too few contexts"),
     ],
 )

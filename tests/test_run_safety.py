@@ -18,7 +18,8 @@ from dopamine_memento.training.checkpoints import Checkpoints
 from dopamine_memento.training.run_directory import RunDirectory
 from dopamine_memento.training.stored_run import StoredRun
 from dopamine_memento.training.weights import load_weights, save_weights
-from tests.helpers import ROOT, fingerprint, isolated, results, task_bindings
+from tests.helpers import ROOT, fingerprint, results, task_bindings
+from tests.isolation import isolated
 from tests.test_policy_agents import flat
 
 FORMAT_1 = ROOT / "tests/stored/format_1"

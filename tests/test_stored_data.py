@@ -17,7 +17,7 @@ from dopamine_memento.reports.study import Study
 from dopamine_memento.training.config import Config
 from dopamine_memento.training.log_reading import read_metrics, read_rows
 from dopamine_memento.training.run_directory import RunDirectory
-from dopamine_memento.training.setup import RESUMABLE_BINDINGS
+from dopamine_memento.training.setting_kinds import RESUMABLE
 from dopamine_memento.training.stored_run import StoredRun
 from dopamine_memento.training.weights import read_arrays
 from tests.helpers import ROOT, fingerprint, results
@@ -146,7 +146,7 @@ def test_damaged_weights_are_refused_or_are_the_same(scratch, content):
 def test_a_runs_damaged_configuration_is_refused_or_is_the_same(scratch, content):
     with holding(scratch / "parent/operative_config.gin", content):
         found = StoredRun(scratch / "parent").config()
-        assert not found.differences(StoredRun(PARENT).config(), RESUMABLE_BINDINGS)
+        assert not found.differences(StoredRun(PARENT).config(), RESUMABLE)
 
 
 @pytest.mark.parametrize("stored", STORED, ids=lambda path: path.name)

@@ -96,7 +96,7 @@ def test_a_run_that_is_stopped_moved_and_extended_equals_an_unbroken_one(
 
 def test_replay_is_saved_incrementally(unbroken):
     segments = sorted(path.stem for path in (unbroken / "checkpoints/experience").iterdir())
-    edges = [tuple(map(int, name.split("-"))) for name in segments]
+    edges = [tuple(map(int, name.split("-")[:2])) for name in segments]
     assert len(edges) == 3 and edges[0][0] > 0  # The oldest has left the ring, and is gone.
     assert [stop for _, stop in edges[:-1]] == [start for start, _ in edges[1:]]
 

@@ -9,7 +9,7 @@ import optax
 from annotated_types import Ge, Lt
 
 from dopamine_memento.interfaces import NonNegative, Positive, Tree
-from dopamine_memento.messages import UserError
+from dopamine_memento.messages import ignore
 
 OptimizerName = Literal["adam", "rmsprop"]
 _Decay = Annotated[float, Ge(0), Lt(1)]
@@ -31,11 +31,12 @@ def create_optimizer(
     """
     learning_rate *= learning_rate_scale
     if name == "rmsprop":
+        ignore("create_optimizer", "beta1", because="RMSProp has no momentum")
         return optax.rmsprop(
             learning_rate, beta2, eps, initial_scale=1.0, eps_in_sqrt=True, centered=centered
         )
     if centered:
-        raise UserError("create_optimizer.centered applies to 'rmsprop' only, not to 'adam'.")
+        ignore("create_optimizer", "centered", because="it applies to 'rmsprop' only")
     return optax.adam(learning_rate, beta1, beta2, eps)
 
 

@@ -22,7 +22,7 @@ from dopamine_memento.interfaces import (
     SmallCount,
     StackSize,
 )
-from dopamine_memento.messages import UserError
+from dopamine_memento.messages import UserError, ignore
 from dopamine_memento.networks import torsos
 from dopamine_memento.networks.heads import ActorCritic, ValueHead
 
@@ -118,6 +118,10 @@ class PPOAgent:
                 f"PPOAgent.minibatch_size ({self.minibatch_size}) exceeds a rollout, which is "
                 f"PPOAgent.rollout_steps × Runner.num_envs = {rollout} steps."
             )
+        if not self.adaptive_entropy:
+            ignore("PPOAgent", "distinct_frames_threshold", because="adaptive_entropy is off")
+        if phase and not phase.num_epochs:
+            ignore("AuxiliaryPhase", "augmentation", "dropout", because="its num_epochs is 0")
         if context.skip_exploration:
             raise UserError("Memento.restart_exploration would have no effect: PPO has no epsilon.")
         if phase and phase.augmentation:

@@ -14,7 +14,7 @@ from dopamine_memento.agents.bandit import Bandit
 from dopamine_memento.agents.minibatches import Minibatch
 from dopamine_memento.interfaces import Count, EnvSpec, NonNegative, Positive, Tree
 from dopamine_memento.losses import policy
-from dopamine_memento.messages import UserError
+from dopamine_memento.messages import UserError, ignore
 from dopamine_memento.networks.heads import Prediction
 from dopamine_memento.replay.frames import Stacks
 
@@ -55,6 +55,8 @@ class DrAC(Regulariser):
     window_rollouts: Count = 10
 
     def check(self, spec: EnvSpec, is_recurrent: bool) -> None:
+        if len(self.choices) == 1:
+            ignore("DrAC", "exploration", "window_rollouts", because="there is only one choice")
         for augment in self.choices:
             augmentations.check("DrAC.choices", augment, spec)
 

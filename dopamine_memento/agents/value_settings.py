@@ -26,7 +26,7 @@ from dopamine_memento.interfaces import (
 )
 from dopamine_memento.losses import ValueLoss, soft, td
 from dopamine_memento.losses.categorical import CategoricalLoss
-from dopamine_memento.messages import UserError
+from dopamine_memento.messages import UserError, ignore
 from dopamine_memento.networks import torsos
 from dopamine_memento.networks.heads import SoftActorCritic, ValueNetwork
 from dopamine_memento.replay.buffer import ReplayBuffer
@@ -85,6 +85,8 @@ class _ValueSettings:
             raise UserError(
                 "Memento.restart_exploration would have no effect: epsilon is constant."
             )
+        if self.epsilon_fn is identity_epsilon:
+            ignore(type(self).__name__, "epsilon_decay_period", because="epsilon is constant")
         spec, learner = context.spec, self._create_learner(context.spec, diagnostics)
         agent_rng, replay_rng = np.random.default_rng(context.seed).spawn(2)
         scheme = self.replay_scheme

@@ -142,7 +142,7 @@ def start_up(game: str, seconds: float, scratch: Path) -> Iterator[Row]:
     ]
     flags = [f"--base_dir={scratch}", "--gin_files=atari/rainbow.gin"]
     flags += [f"--gin_bindings={binding}" for binding in bindings]
-    imports = run("-c", "import flax.linen, optax, orbax.checkpoint")
+    imports = run("-c", "import flax.linen, optax")
     name = "Start, first updates and a checkpoint"
     yield Row(name, run("-m", "dopamine_memento", "train", *flags), "s", imports, "importing JAX")
 

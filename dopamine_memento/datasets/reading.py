@@ -86,7 +86,7 @@ class Dataset:
             game = self._open_directory()
         else:
             raise UserError(f"{self._path} is neither a file nor holds a dataset_info.json.")
-        if game.lower() != spec.game.lower():
+        if game.lower() != spec.game.lower() and not spec.is_called(game):
             raise UserError(f"{self._path} is of {game}, but this run plays {spec.game}.")
 
     def steps(self, stack_size: int, limit: int) -> Iterator[Step]:

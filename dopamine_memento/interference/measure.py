@@ -18,9 +18,11 @@ from dopamine_memento.interference.partition import Partition, episode_numbers, 
 from dopamine_memento.interference.settings import Interference
 from dopamine_memento.interference.sources import StoredSources
 from dopamine_memento.messages import UserError, say
+from dopamine_memento.replay.ring import rings_released
 from dopamine_memento.training.config import Config
+from dopamine_memento.training.gin_files import import_named
 from dopamine_memento.training.progress import Progress
-from dopamine_memento.training.run_directory import first_run
+from dopamine_memento.training.run_directory import check_writable, first_run
 from dopamine_memento.training.setup import Stream
 from dopamine_memento.training.stored_run import StoredRun
 
@@ -32,12 +34,15 @@ def measure_interference(
 
     Returns what it writes to the run's `interference.json`.
     """
+    import_named(gin_files, gin_bindings)
     run = StoredRun(first_run(base_dir))
     return measure_run(run, run.config().extend(gin_files, gin_bindings))
 
 
+@rings_released()
 def measure_run(run: StoredRun, config: Config, reuse: bool = False) -> State:
     """With `reuse`, a stored measurement of the same checkpoint and settings is kept."""
+    check_writable(run.directory.path)
     path = run.directory.interference
     # Accelerators round float32 products by default, which would drown small changes.
     with run.restored(config) as (setup, checkpoint), jax.default_matmul_precision("highest"):
@@ -47,10 +52,11 @@ def measure_run(run: StoredRun, config: Config, reuse: bool = False) -> State:
         config.check_all_used()
         own = {k: v for k, v in config.operative().bindings.items() if k not in run_config.bindings}
         origin = {
+            "run_id": run.manifest["id"],
             "agent_steps": Progress.at(checkpoint).steps,
             "settings": {str(key): repr(value) for key, value in own.items()},
         }
-        old = _read_if_intact(path)
+        old = {"run_id": run.manifest["id"]} | _read_if_intact(path)  # Format 1 did not say.
         if reuse and origin.items() <= old.items():
             return old
         say(f"Measuring interference in {run.directory.path}.")

@@ -8,6 +8,7 @@ from annotated_types import Ge, Gt, Le, Lt
 
 from dopamine_memento.interfaces import BatchSize, Count
 from dopamine_memento.interference import contexts
+from dopamine_memento.messages import ignore
 
 
 @gin.configurable
@@ -30,3 +31,9 @@ class Interference:
     # An export or RL Unplugged's Atari data, to use in place of the run's own experience.
     dataset: str | None = None
     dataset_steps: Count = 1_000_000  # Its first episodes are read, up to this many steps.
+
+    def __post_init__(self) -> None:
+        if self.dataset is None:
+            ignore("Interference", "dataset_steps", because="there is no Interference.dataset")
+        else:
+            ignore("Interference", "rollout_steps", because="the dataset takes the place of play")

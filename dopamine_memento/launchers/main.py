@@ -1,6 +1,5 @@
 """`dopamine-memento COMMAND`: parses the command line, and turns known failures into one line."""
 
-import os
 import sys
 from collections.abc import Sequence
 
@@ -53,7 +52,5 @@ def run(arguments: Sequence[str]) -> None:
 
 
 def main() -> None:
-    # As under `python -m`, a gin file can import modules from the working directory.
-    sys.path.append(os.getcwd())
     with exit_plainly():
         run(sys.argv[1:])

@@ -76,7 +76,7 @@ def inherit(memento: Memento, parent: StoredRun, child: Setup) -> Inheritance:
 
     game = child.game.spec.game
     try:
-        if parent.manifest["game"] != game:
+        if not child.game.spec.is_called(parent.manifest["game"]):
             raise UserError(f"the parent played {parent.manifest['game']}, but this run {game}.")
         progress, candidates, weights = parent.checkpoints.read_newest(read)
         if not candidates:
@@ -86,6 +86,7 @@ def inherit(memento: Memento, parent: StoredRun, child: Setup) -> Inheritance:
         raise UserError(f"Memento.parent_dir: {error}") from None
 
     start_states = _select(memento, candidates, parent, child)
+    metrics = [row for row in parent.metrics() if row["agent_steps"] <= progress.steps]
     summary = {
         "stage": child.stage,
         "weights": memento.weights,
@@ -93,12 +94,12 @@ def inherit(memento: Memento, parent: StoredRun, child: Setup) -> Inheritance:
         "start_score": statistics.median(snapshot.score for snapshot in start_states),
         "starts_at_game_start": all(snapshot.step == 0 for snapshot in start_states),
         "parent_id": parent.manifest["id"],
-        "parent_iterations": progress.iterations,
+        "parent_iterations": len(metrics),
         "parent_steps": progress.steps,
         # Of the whole chain before this stage.
         "frames_before": progress.steps * child.game.spec.frames_per_step
         + (parent.manifest["memento"] or {}).get("frames_before", 0),
-        "parent_score": final_score(parent.metrics()[: progress.iterations]),
+        "parent_score": final_score(metrics),
     }
     return Inheritance(start_states, weights, summary)
 

@@ -1,13 +1,15 @@
 """Whole networks: a torso under the outputs that an agent needs."""
 
 import math
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
+import flax.errors
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
 from dopamine_memento.interfaces import Tree
+from dopamine_memento.messages import UserError
 from dopamine_memento.networks.layers import Initializer, Layer, linear, remember
 from dopamine_memento.networks.torsos import to_input
 
@@ -19,7 +21,23 @@ _PRECISION = "highest"
 
 def _features(torso: nn.Module, noise: jax.Array | None, *inputs: jax.Array) -> jax.Array:
     """A user's own module need not know of noise."""
-    return torso(*inputs) if noise is None else torso(*inputs, noise=noise)
+    try:
+        with nn.intercept_methods(_refuse_running_statistics):
+            return torso(*inputs) if noise is None else torso(*inputs, noise=noise)
+    except (flax.errors.InvalidRngError, flax.errors.ModifyScopeVariableError) as error:
+        cause = str(error).partition(" (https")[0]
+        raise UserError(f"A network must be a function of its parameters alone: {cause}") from None
+
+
+def _refuse_running_statistics(call: Any, args: Any, kwargs: Any, context: Any) -> Any:
+    module = context.module
+    result = None if isinstance(module, nn.BatchNorm) else call(*args, **kwargs)
+    if isinstance(module, nn.BatchNorm) or (module.scope and "batch_stats" in module.variables):
+        raise UserError(
+            f"The network's {type(module).__name__} keeps running statistics, which agents do not "
+            "update. Use nn.LayerNorm or nn.GroupNorm."
+        )
+    return result
 
 
 class ValueNetwork(nn.Module):

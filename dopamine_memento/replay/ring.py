@@ -1,6 +1,9 @@
 """The circular store of steps, with each frame held once."""
 
+import contextlib
 import math
+import weakref
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -29,6 +32,23 @@ def record_layout(stack_size: int) -> np.dtype:
 def step_bytes(spec: EnvSpec, stack_size: int) -> int:
     frame_bytes = math.prod(spec.frame_shape) * np.dtype(spec.frame_dtype).itemsize
     return frame_bytes + record_layout(stack_size).itemsize
+
+
+_rings: weakref.WeakSet["StepRing"] = weakref.WeakSet()
+
+
+@contextlib.contextmanager
+def rings_released() -> Iterator[None]:
+    """Empties the rings made meanwhile, which a notebook's traceback would keep in memory."""
+    earlier = set(_rings)
+    try:
+        yield
+    finally:
+        for ring in set(_rings) - earlier:
+            # Its other holders may be in that traceback too.
+            vars(ring.frames).clear()
+            vars(ring).clear()
+            _rings.remove(ring)
 
 
 class NStep(NamedTuple):
@@ -80,6 +100,7 @@ class StepRing:
         self._opening_slots: dict[bytes, int] = {}
         self._rows_added = 0
         self._first_needed = 0
+        _rings.add(self)
 
     @property
     def rows(self) -> range:

@@ -14,7 +14,7 @@ from dopamine_memento.reports.comparisons import compare
 from dopamine_memento.reports.figures.style import NothingToDrawError
 from dopamine_memento.reports.normalised import GameGroups, check_groups
 from dopamine_memento.reports.study import Study
-from dopamine_memento.training.run_directory import check_unclaimed
+from dopamine_memento.training.run_directory import check_unclaimed, check_writable
 
 PAGE = "report.html"
 _FILES = "report_files"
@@ -34,6 +34,7 @@ def write_report(
     """
     study = Study(base_dir, baseline)
     check_groups(game_groups, study.games)
+    check_writable(study.path, "Report on a folder of your own that holds a link to it.")
     page, folder = study.path / PAGE, study.path / _FILES
     _clear_earlier_report(page, folder)
     comparisons = compare(study)

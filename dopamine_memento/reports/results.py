@@ -93,7 +93,13 @@ class Run:
     @functools.cached_property
     def interference(self) -> State | None:
         path = self.directory.interference
-        return records.read(path, records.Measurement) if path.exists() else None
+        measured = records.read(path, records.Measurement) if path.exists() else {}
+        # A run that was copied over another leaves the other's measurement behind.
+        return (
+            measured
+            if measured and measured.get("run_id", self.version[0]) == self.version[0]
+            else None
+        )
 
     def launch_states(self) -> list[Snapshot]:
         """A Memento run's start states; for any other run, its highest recent plateau."""

@@ -7,11 +7,17 @@ import sys
 import threading
 
 from dopamine_memento import storage
-from dopamine_memento.experiment import run_experiment
+from dopamine_memento.experiment import run_experiment_with
 from dopamine_memento.messages import exit_plainly, say
-from dopamine_memento.runs import train
+from dopamine_memento.runs import train_with
 from dopamine_memento.training.config import Config
-from dopamine_memento.training.run_directory import RunDirectory, SweepLayout, locked, runs_in
+from dopamine_memento.training.run_directory import (
+    ExperimentLayout,
+    RunDirectory,
+    SweepLayout,
+    locked,
+    runs_in,
+)
 from dopamine_memento.training.stored_run import StoredRun
 
 # An earlier attempt, whose sweep has died, may still be saving.
@@ -28,12 +34,17 @@ def _main(base_dir: str, name: str, command: str, drop_replay: str, digest: str)
     threading.Thread(target=_stop_when_input_closes, daemon=True).start()
     say(f"Starting on {platform.node()}, as process {os.getpid()}.")
     layout = SweepLayout(base_dir)
-    directory, gin_files = layout.path / name, [layout.config(name)]
+    directory = layout.path / name
     with locked(directory, _LOCK_WAIT_SECONDS):
         layout.receipt(name).unlink(missing_ok=True)
+    config = Config().extend([layout.config(name)])
+    config = config.resuming(config)  # The sweep has checked it, knowing who bound what.
     if RunDirectory(directory).config.exists():
-        StoredRun(directory).check_not_longer_than(Config().extend(gin_files))
-    (train if command == "train" else run_experiment)(directory, gin_files)
+        StoredRun(directory).check_not_longer_than(config)
+    if command == "train":
+        train_with(RunDirectory(directory), config)
+    else:
+        run_experiment_with(ExperimentLayout(directory), config)
     with locked(directory):
         for finished in runs_in(directory) if int(drop_replay) else ():
             finished.drop_replay()
@@ -41,6 +52,5 @@ def _main(base_dir: str, name: str, command: str, drop_replay: str, digest: str)
 
 
 if __name__ == "__main__":
-    sys.path.append(os.getcwd())
     with exit_plainly():
         _main(*sys.argv[1:])

@@ -3,6 +3,7 @@
 That happens on the CPU, in a process of its own, so that the sweep never holds an accelerator.
 """
 
+import dataclasses
 import json
 import subprocess
 import sys
@@ -21,11 +22,11 @@ from dopamine_memento.sweeps.grid import Point
 from dopamine_memento.sweeps.job import Memory
 from dopamine_memento.training import gin_files
 from dopamine_memento.training.config import Config
+from dopamine_memento.training.setting_kinds import OF_ONE_RUN
 from dopamine_memento.training.setup import Setup, create_game, create_runner
 from dopamine_memento.user_code import child_environment
 
 _SAMPLED_FRAMES = 200
-_OF_ONE_RUN = ("game_name", "seed", "parent_dir")
 
 
 class Needs(NamedTuple):
@@ -42,7 +43,10 @@ class _Built(NamedTuple):
 
 
 def measure(points: Sequence[Point]) -> list[Needs]:
-    runs = [(point.name, point.sweep.command, point.config.to_text()) for point in points]
+    runs = [
+        (name, sweep.command, config.to_text(), {str(k): o.name for k, o in config.origins.items()})
+        for name, _, config, sweep in points
+    ]
     child = subprocess.run(
         [sys.executable, "-P", "-m", __spec__.name],
         input=json.dumps(runs),
@@ -58,12 +62,9 @@ def measure(points: Sequence[Point]) -> list[Needs]:
 
 def variant_of(command: str, config: Config) -> str:
     """What is left of a run without its game and seed. A user's own `Maze.seed` stays."""
-    kept = [
-        (key, value)
-        for key, value in config.bindings.items()
-        if key.parameter not in _OF_ONE_RUN
-        or not gin_files.module_of(key.selector).startswith("dopamine_memento.")
-    ]
+    # A user's environments are built one by one, since their spaces and checks may differ.
+    ignored = set(OF_ONE_RUN) - {"create_gym_environment.environment_name"}
+    kept = [item for item in config.bindings.items() if str(item[0]) not in ignored]
     return repr([command, *sorted(kept)])
 
 
@@ -100,13 +101,15 @@ def _compressed_share(game: Game) -> float:
     return len(zstandard.compress(raw, level=1)) / len(raw)
 
 
-def _estimate(runs: Sequence[tuple[str, str, str]]) -> Iterator[Needs]:
+def _estimate(runs: Sequence[tuple[str, str, str, dict[str, str]]]) -> Iterator[Needs]:
     variants: dict[str, _Built] = {}
     shares: dict[str, float] = {}
     estimator = memory.Estimator()
-    for name, command, text in runs:
+    for name, command, text, origins in runs:
         try:
             config = Config().extend(bindings=[text])
+            stated = {key: gin_files.Origin[origins[str(key)]] for key in config.bindings}
+            config = dataclasses.replace(config, origins=stated)
             if (variant := variant_of(command, config)) not in variants:
                 variants[variant] = _size_up(command, config, estimator)
             if (game := memory.environment_of(config)) not in shares:

@@ -2,22 +2,24 @@
 
 import collections
 import contextlib
+import copy
 import dataclasses
-import inspect
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import gin
+import numpy as np
 from gin import config as gin_config
 
-from dopamine_memento.messages import UserError, suggest
+from dopamine_memento.messages import UserError, ignored_parameters, suggest
 from dopamine_memento.training import gin_files
 from dopamine_memento.training.binding_values import check_value
-from dopamine_memento.training.gin_files import Binding, Import, Key, Macro, Statement
+from dopamine_memento.training.gin_files import Binding, Import, Key, Macro, Origin, Statement
 
 # Dopamine's files bind this even where replay is uniform.
 _MAY_BE_UNUSED = "PrioritizedSamplingDistribution.max_capacity"
+_OF_A_SWEEP = ("Axis", "Sweep", "Resources")
 
 _active: list["Config"] = []
 
@@ -28,20 +30,41 @@ class Config:
 
     imports: tuple[str, ...] = ()
     bindings: Mapping[Key, Any] = dataclasses.field(default_factory=dict)
+    origins: Mapping[Key, Origin] = dataclasses.field(default_factory=dict, compare=False)
 
     def extend(self, files: Sequence[str | Path] = (), bindings: Sequence[str] = ()) -> "Config":
         """Adds gin files, then bindings. Later ones win."""
         return self.add(gin_files.parse(files, bindings))
 
     def add(self, statements: Iterable[Statement], allow_unused_macros: bool = False) -> "Config":
-        imports, added = _resolve(statements, allow_unused_macros)
-        checked = {key: check_value(key, value) for key, value in added.items()}
-        return Config(tuple(dict.fromkeys([*self.imports, *imports])), {**self.bindings, **checked})
+        added = _resolve(statements, allow_unused_macros)
+        checked = {key: check_value(key, value) for key, value in added.bindings.items()}
+        return Config(
+            tuple(dict.fromkeys([*self.imports, *added.imports])),
+            {**self.bindings, **checked},
+            {**self.origins, **added.origins},
+        )
+
+    def resuming(self, stored: "Config") -> "Config":
+        """What a run was started with is not held against it later.
+
+        Nor does it take on a parameter that its shipped file has gained since.
+        """
+        known = {key.selector for key in stored.bindings}
+        kept = {
+            key: value
+            for key, value in self.bindings.items()
+            if key in stored.bindings
+            or key.selector not in known
+            or self.origins.get(key) is not Origin.COMPLETE
+        }
+        same = [key for key, value in kept.items() if stored.bindings.get(key, ...) == value]
+        return Config(self.imports, kept, {**self.origins, **dict.fromkeys(same, Origin.STORED)})
 
     def set(self, values: Mapping[str, Any]) -> "Config":
         """Binds Python values to names such as `Runner.seed`."""
         added = {gin_files.parse_key(name): value for name, value in values.items()}
-        return Config(self.imports, {**self.bindings, **added})
+        return dataclasses.replace(self, bindings={**self.bindings, **added})
 
     def get(self, name: str) -> Any:
         return self.bindings.get(gin_files.parse_key(name))
@@ -56,7 +79,7 @@ class Config:
 
     def without(self, *configurables: str) -> "Config":
         kept = {k: v for k, v in self.bindings.items() if k.configurable not in configurables}
-        return Config(self.imports, kept)
+        return dataclasses.replace(self, bindings=kept)
 
     def binds(self, configurable: str) -> bool:
         return any(key.configurable == configurable for key in self.bindings)
@@ -77,7 +100,7 @@ class Config:
 
         Bindings of a function that one of those refers to count too: it may be called later.
         """
-        _, used = _resolve(gin_files.parse_text(gin.operative_config_str()))
+        used = dict(_resolve(gin_files.parse_text(gin.operative_config_str())).bindings)
         while referred := {
             key: value
             for reference in gin_config.iterate_references(list(used.values()))
@@ -87,19 +110,38 @@ class Config:
             and key.scope in ("", "/".join(reference.scopes))
         }:
             used |= referred
-        return Config(self.imports, used)
+        return Config(self.imports, used, dict.fromkeys(used, Origin.STORED))
 
     def check_all_used(self) -> None:
         """Refuses a binding that gin would silently ignore. Call it once everything is built."""
         used = self.operative().bindings
-        for key in self.bindings:
-            if key not in used and str(key) != _MAY_BE_UNUSED:
-                twins = [str(other) for other in used if other.parameter == key.parameter]
+        for key, value in self.bindings.items():
+            origin = self.origins.get(key, Origin.BINDING)
+            twins = [other for other in used if other.parameter == key.parameter]
+            if key in used:
+                # Dopamine's own files spell out defaults that their schedule does not read.
+                is_meant = origin is Origin.BINDING or (
+                    origin is Origin.FILE and not _is_default(key, value)
+                )
+                if is_meant and (reason := ignored_parameters.get(str(key))):
+                    raise UserError(f"{key} would have no effect: {reason}.")
+            elif origin in (Origin.COMPLETE, Origin.STORED) and key.configurable not in _OF_A_SWEEP:
+                # Such a binding only lost its use, unless a whole agent's settings are left out.
+                if key.parameter == "network" and not any(k in self.bindings for k in twins):
+                    raise UserError(
+                        f"The gin file sets up {key.configurable}, but create_agent.agent_name "
+                        "chooses another agent. Use that agent's gin file, or bind its network."
+                    )
+            elif str(key) != _MAY_BE_UNUSED:
                 cause = f"the scope {key.scope!r}" if key.scope else key.configurable
-                hint = f" Did you mean {' or '.join(twins)}?" if twins else ""
+                hint = f" Did you mean {' or '.join(map(str, twins))}?" if twins else ""
                 raise UserError(
                     f"{key} would have no effect: nothing in this command uses {cause}.{hint}"
                 )
+
+    def at_default(self) -> list[str]:
+        """The names of the bindings that only repeat a Python default."""
+        return [str(key) for key, value in self.bindings.items() if _is_default(key, value)]
 
     def differences(self, stored: "Config", ignoring: Iterable[str]) -> list[str]:
         """How this operative configuration departs from a stored one.
@@ -114,8 +156,8 @@ class Config:
             f"{key} was {show(stored, key)} and is now {show(self, key)}"
             for key in sorted({*self.bindings, *stored.bindings})
             if str(key) not in ignoring
-            and self.bindings.get(key, ...) != stored.bindings.get(key, ...)
-            and (key in stored.bindings or self.bindings[key] != _default(key))
+            and _plain(self.bindings.get(key, ...)) != _plain(stored.bindings.get(key, ...))
+            and (key in stored.bindings or not _is_default(key, self.bindings[key]))
         ]
 
     def to_text(self) -> str:
@@ -124,20 +166,19 @@ class Config:
 
     def _install(self) -> None:
         gin.clear_config()
+        ignored_parameters.clear()
         for key, value in self.bindings.items():
             gin.bind_parameter(tuple(key), value)
 
 
-def _resolve(
-    statements: Iterable[Statement], allow_unused_macros: bool = False
-) -> tuple[list[str], dict[Key, Any]]:
+def _resolve(statements: Iterable[Statement], allow_unused_macros: bool = False) -> Config:
     imports: list[str] = []
     macros: dict[str, Any] = {}
     bindings: dict[Key, Any] = {}
-    origins: list[tuple[str, Path | None]] = []
+    setters: list[tuple[str, Path | None]] = []
     readers: dict[str, dict[Key, Any]] = collections.defaultdict(dict)
     mentioned: set[str] = set()
-    presets: dict[Key, bool] = {}
+    origins: dict[Key, Origin] = {}
     referred: set[str] = set()
     for statement in statements:
         referred |= _referred_to(getattr(statement, "value", None))
@@ -148,27 +189,27 @@ def _resolve(
                 # Later ones win, also over a direct binding that had taken the macro's place.
                 bindings |= readers[name] if name in macros else {}
                 macros[name] = value
-                origins.append((name, preset))
+                origins |= {} if preset else dict.fromkeys(readers[name], Origin.BINDING)
+                setters.append((name, preset))
                 mentioned |= _macros_in(value)
             case Binding(key, value):
-                bindings[key], presets[key] = value, statement.is_preset
+                bindings[key], origins[key] = value, statement.origin
                 mentioned |= _macros_in(value)
                 for name in _macros_in(value):
                     readers[name][key] = value
     # A shipped preset serves several agents, each of which reads only some of its macros.
-    presets_in_use = {preset for name, preset in origins if preset and name in mentioned}
-    for name, preset in origins:
+    presets_in_use = {preset for name, preset in setters if preset and name in mentioned}
+    for name, preset in setters:
         if name not in mentioned and preset not in presets_in_use and not allow_unused_macros:
             nearest = suggest(name, mentioned)
             raise UserError(f"The macro {name} would have no effect: nothing uses it.{nearest}")
     bindings = {key: _substitute(value, macros) for key, value in bindings.items()}
-    # A preset's sizes go with the network that it named, unless a function may still call that.
-    networks = _referred_to([v for key, v in bindings.items() if key.parameter == "network"])
-    are_classes = all(inspect.isclass(gin_files.target_of(selector)) for selector in networks)
-    gone = {
-        s for s in referred - networks if are_classes and gin_files.module_of(s).endswith(".torsos")
-    }
-    return imports, {k: v for k, v in bindings.items() if not (presets[k] and k.selector in gone)}
+    # An override's settings of a part go with that part, should something else take its place.
+    replaced = referred - _referred_to(list(bindings.values()))
+    for key, origin in origins.items():
+        if origin is Origin.OVERRIDE and key.selector in replaced:
+            origins[key] = Origin.COMPLETE
+    return Config(tuple(imports), bindings, origins)
 
 
 def _referred_to(value: Any) -> set[str]:
@@ -196,6 +237,14 @@ def _substitute(value: Any, macros: Mapping[str, Any]) -> Any:
     return value
 
 
-def _default(key: Key) -> Any:
+def _plain(value: Any) -> Any:
+    """A list and a tuple say the same."""
+    return [*map(_plain, value)] if isinstance(value, list | tuple) else value
+
+
+def _is_default(key: Key, value: Any) -> bool:
     parameter = gin_files.parameters(key.selector).get(key.parameter)
-    return parameter.default if parameter else ...
+    if not parameter or any(item.evaluate for item in gin_config.iterate_references(value)):
+        return False
+    # The copy resolves references.
+    return bool(np.all(_plain(copy.deepcopy(value)) == _plain(parameter.default)))

@@ -1,17 +1,19 @@
 """Finds and parses gin files, with errors that name the line."""
 
+import contextlib
+import enum
 import importlib
 import inspect
 import re
 import tokenize
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from gin import config as gin_config
 from gin import config_parser
 
-from dopamine_memento import storage
+from dopamine_memento import storage, user_code
 from dopamine_memento.messages import UserError, suggest
 
 SHIPPED = storage.shipped_folder("gin", "configs")
@@ -21,6 +23,11 @@ _REGISTERING_MODULES = (
     "memento.stages",
     "interference.settings",
     "sweeps.grid",
+)
+_WRITTEN = ("operative_config.gin", "experiment.gin")
+_GYMNASIUM_NAME = "create_gym_environment.environment_name"
+_OLDER_DOPAMINE = re.compile(
+    r"\b(gin\.tf|tf\.(train|compat)\.|(OutOfGraph|Wrapped)\w*Buffer|(DQN|Rainbow)Agent\.)"
 )
 
 
@@ -37,6 +44,16 @@ class Key(NamedTuple):
         return f"{self.scope}/{self.configurable}.{self.parameter}".removeprefix("/")
 
 
+class Origin(enum.Enum):
+    """Who stated a binding, which decides whether it may go unused."""
+
+    BINDING = enum.auto()  # The user, directly.
+    FILE = enum.auto()  # The user's own file.
+    COMPLETE = enum.auto()  # A shipped file that describes a whole run.
+    OVERRIDE = enum.auto()  # Any other file of this library's.
+    STORED = enum.auto()  # A run's own record.
+
+
 class Import(NamedTuple):
     module: str
 
@@ -50,11 +67,8 @@ class Macro(NamedTuple):
 class Binding(NamedTuple):
     key: Key
     value: Any
-    beside: Path = Path()  # The folder of the file that holds it.
-
-    @property
-    def is_preset(self) -> bool:
-        return self.beside.is_relative_to(SHIPPED.resolve())
+    beside: Path  # The folder of the file that holds it.
+    origin: Origin
 
 
 Statement = Import | Macro | Binding
@@ -94,44 +108,129 @@ def parameters(selector: str) -> Mapping[str, inspect.Parameter]:
     return inspect.signature(target.__init__ if inspect.isclass(target) else target).parameters
 
 
-def parse(files: Sequence[str | Path], bindings: Sequence[str]) -> Iterator[Statement]:
-    """Gin files, then bindings."""
+def _register_our_names() -> None:
     for module in _REGISTERING_MODULES:
         importlib.import_module(f"dopamine_memento.{module}")
+
+
+def parse(files: Sequence[str | Path], bindings: Sequence[str]) -> Iterator[Statement]:
+    """Gin files, then bindings."""
+    _register_our_names()
     for name in _as_list(files):
         yield from _parse_file(find(name))
     for text in _as_list(bindings):
         yield from parse_text(text.strip())
 
 
+def import_named(files: Sequence[str | Path], bindings: Sequence[str]) -> None:
+    """Imports the modules that these name, so that a stored run may use them too."""
+    texts = [*(_read(find(name)) for name in _as_list(files)), *_as_list(bindings)]
+    for line in re.findall(r"^ *import [\w.]+", "\n".join(texts), re.MULTILINE):
+        with contextlib.suppress(UserError):  # Parsing the whole file will name the line.
+            list(parse_text(line.strip()))
+
+
 def _as_list(items: Any) -> list[Any]:
     return [items] if isinstance(items, str | Path) else list(items)
 
 
-def _parse_file(path: Path, including: tuple[Path, ...] = ()) -> Iterator[Statement]:
-    if path in including:
-        raise UserError(f"{path} includes itself.")
+def _read(path: Path) -> str:
     try:
-        text = path.read_text(encoding="utf-8-sig")
+        return path.read_text(encoding="utf-8-sig")
     except (OSError, UnicodeDecodeError) as error:
         raise UserError(f"{path} cannot be read as UTF-8 text ({error}).") from None
-    return parse_text(text, path.parent, (*including, path))
+
+
+def _is_shipped(path: Path) -> bool:
+    return path.is_relative_to(SHIPPED.resolve())
+
+
+def _parse_file(path: Path, including: tuple[Path, ...] = ()) -> list[Statement]:
+    if path in including:
+        raise UserError(f"{path} includes itself.")
+    statements = list(parse_text(_read(path), path.parent, (*including, path)))
+    keys = [str(statement.key) for statement in statements if isinstance(statement, Binding)]
+    if _is_shipped(path) and "create_agent.agent_name" in keys:
+        return [
+            s._replace(origin=Origin.COMPLETE) if isinstance(s, Binding) else s for s in statements
+        ]
+    return statements
+
+
+def parse_stored(path: Path, was_written_here: bool = False) -> Iterator[Statement]:
+    """A run's own configuration, which imports only what is known to be the user's."""
+
+    def check(module: str) -> None:
+        if not was_written_here and not user_code.may_import(module, path.parent):
+            raise UserError(
+                f"{path} imports {module}, which may have come with the run. If you trust that "
+                f'code, name it once: evaluate --base_dir=RUN --gin_bindings="import {module}"'
+            )
+
+    _register_our_names()
+    return parse_text(_read(path), path.parent, (path,), check)
 
 
 def parse_text(
-    text: str, beside: Path = Path(), including: tuple[Path, ...] = ()
+    text: str,
+    beside: Path = Path(),
+    including: tuple[Path, ...] = (),
+    check_import: Callable[[str], None] | None = None,
 ) -> Iterator[Statement]:
     """Includes are looked for `beside` first. The last file of `including` holds the text."""
+    file = including[-1] if including else None
+    if not file:
+        origin = Origin.BINDING
+    elif check_import:
+        origin = Origin.STORED
+    else:
+        origin = Origin.OVERRIDE if _is_shipped(file) or file.name in _WRITTEN else Origin.FILE
+
+    def load(module: str) -> None:
+        if check_import:
+            check_import(module)
+        user_code.import_named(module)
+
+    def interpret(statement: Any) -> Iterator[Statement]:
+        if isinstance(statement, config_parser.IncludeStatement):
+            if check_import:
+                raise ValueError("a run's configuration includes no other file.")
+            yield from _parse_file(find(statement.filename, beside), including)
+        elif isinstance(statement, config_parser.ImportStatement):
+            # Dopamine's own files import its modules for names that this library provides.
+            if statement.module.partition(".")[0] != "dopamine":
+                load(statement.module)
+                yield Import(statement.module)
+        elif isinstance(statement, config_parser.BindingStatement):
+            scope, selector, parameter, value, _ = statement
+            if parameter:
+                key = parse_key((scope, selector, parameter))
+                is_gymnasium_name = str(key).endswith(_GYMNASIUM_NAME)
+                if is_gymnasium_name and check_import and not isinstance(value, str):
+                    raise ValueError(f"{key} must be a string.")
+                # Gymnasium imports the module of a name such as `module:Env-v0`.
+                if is_gymnasium_name and isinstance(value, str) and ":" in value:
+                    load(value.partition(":")[0])
+                yield Binding(key, value, beside, origin)
+            else:
+                name = f"{scope}/{selector}".removeprefix("/")
+                yield Macro(name, value, file if origin is Origin.OVERRIDE else None)
 
     def error_at(line: int | None, problem: str) -> UserError:
-        where = f"{including[-1]}, line {line}" if including else f"Binding {text!r}"
+        where = f"{file}, line {line}" if file else f"Binding {text!r}"
+        if older := _OLDER_DOPAMINE.search(text):
+            problem = (
+                f"{older[0].rstrip('.')} belongs to Dopamine's older agents. Use our "
+                f"atari/{'rainbow' if re.search('Rainbow|Prioritized', text) else 'dqn'}.gin, "
+                "which has the same settings under the names of its JAX agents."
+            )
         return UserError(f"{where}: {problem}")
 
     line = None
     try:
         for statement in config_parser.ConfigParser(text, gin_config.ParserDelegate()):
             line = statement.location.line_num
-            yield from _interpret(statement, beside, including)
+            yield from interpret(statement)
     except SyntaxError as error:
         hint = "Gin cannot parse this. Is a string missing its quotes?"
         raise error_at(error.lineno, f"{hint} ({str(error.msg).splitlines()[0]})") from None
@@ -140,24 +239,6 @@ def parse_text(
     except (ValueError, KeyError, TypeError, ImportError) as error:
         located = re.search(r"line (\d+)", str(error))
         raise error_at(int(located[1]) if located else line, _explain(error)) from None
-
-
-def _interpret(statement: Any, beside: Path, including: tuple[Path, ...]) -> Iterator[Statement]:
-    if isinstance(statement, config_parser.IncludeStatement):
-        yield from _parse_file(find(statement.filename, beside), including)
-    elif isinstance(statement, config_parser.ImportStatement):
-        # Dopamine's own files import its modules for names that this library provides.
-        if statement.module.partition(".")[0] != "dopamine":
-            importlib.import_module(statement.module)
-            yield Import(statement.module)
-    elif isinstance(statement, config_parser.BindingStatement):
-        scope, selector, parameter, value, _ = statement
-        if parameter:
-            yield Binding(parse_key((scope, selector, parameter)), value, beside)
-        else:
-            shipped = including and including[-1].is_relative_to(SHIPPED.resolve())
-            name = f"{scope}/{selector}".removeprefix("/")
-            yield Macro(name, value, including[-1] if shipped else None)
 
 
 def _explain(error: Exception) -> str:

@@ -1,15 +1,13 @@
-"""Reads a run's logs back, and refuses those that are not as they were written."""
+"""Reads a run's logs back."""
 
 import json
 import math
 import statistics
-import zlib
 from collections.abc import Sequence
 from pathlib import Path
 
 from dopamine_memento import storage
 from dopamine_memento.interfaces import State
-from dopamine_memento.messages import UserError
 from dopamine_memento.training import records
 from dopamine_memento.training.run_directory import RunDirectory
 
@@ -17,7 +15,6 @@ _ROW_SHAPES = {
     "metrics": records.MetricsRow,
     "episodes": records.EpisodeRow,
     "sampling": records.SamplingRow,
-    "checksums": records.ChecksumsRow,
 }
 
 
@@ -43,35 +40,14 @@ def read_rows(path: Path) -> list[State]:
     return rows
 
 
-def _without_line_ends(text: bytes) -> bytes:
-    return text.translate(None, b"\r\n")
-
-
-def checksum(text: bytes, before: Sequence[int] = (0, 0)) -> list[int]:
-    """The size and CRC of a log, given those of what stands `before` the text."""
-    content, (size, crc) = _without_line_ends(text), before
-    return [size + len(content), zlib.crc32(content, crc)]
-
-
 def read_metrics(directory: RunDirectory) -> list[State]:
-    """A row for each finished iteration, once all the logs of those have been checked."""
-    # This is the reverse of the order of writing, so that a run may go on meanwhile.
-    saved_iterations = directory.saved_iterations()
+    """A row for each finished iteration."""
+    saved_iterations = directory.saved_iterations()  # First, since the run may go on meanwhile.
     metrics = read_rows(directory.metrics)
-    texts = {log: _without_line_ends(_whole_lines(log)) for log in directory.logs}
-    checksums = read_rows(directory.checksums)
     if [row["iteration"] for row in metrics] != list(range(len(metrics))):
         raise storage.DamagedFileError(directory.metrics, "an iteration is out of place")
-    finished = [row for row in checksums if row["iteration"] < len(metrics)]
-    for log, text in texts.items() if checksums else ():
-        size, _ = expected = finished[-1][log.stem] if finished else checksum(b"")
-        is_cut = log == directory.metrics and len(metrics) < saved_iterations
-        has_grown = len(text) > checksums[-1][log.stem][0]
-        if is_cut or has_grown or checksum(text[:size]) != expected:
-            raise UserError(
-                f"{log} is not as the run wrote it. Restore it from a copy; or, if you changed it "
-                f"on purpose, delete {directory.checksums.name} beside it."
-            )
+    if len(metrics) < saved_iterations - 1:  # A budget's last row can be logged again.
+        raise storage.DamagedFileError(directory.metrics, "it ends before the checkpoints do")
     return metrics
 
 

@@ -13,7 +13,7 @@ from tensorboardX.summary import scalar
 
 from dopamine_memento import storage
 from dopamine_memento.interfaces import Episode, State
-from dopamine_memento.training.log_reading import checksum, read_metrics, read_rows
+from dopamine_memento.training.log_reading import read_metrics, read_rows
 from dopamine_memento.training.run_directory import RunDirectory
 
 _DOPAMINE_TAGS = {
@@ -65,7 +65,7 @@ def _append(path: Path, lines: bytes) -> None:
 class Logs:
     """Logs are written before their checkpoint, so a resume drops the rows that it will redo.
 
-    An iteration's checksums come first and its metrics last, so a kill never looks like damage.
+    An iteration's metrics come last, so that row says that the others are whole.
     """
 
     def __init__(self, directory: RunDirectory, iterations_done: int) -> None:
@@ -75,11 +75,10 @@ class Logs:
             raise storage.DamagedFileError(directory.metrics, reason)
         kept = {
             path: _to_lines(row for row in read_rows(path) if row["iteration"] < iterations_done)
-            for path in (*directory.logs, directory.checksums)
+            for path in directory.logs
         }
         for path, lines in kept.items():
             storage.write_text(path, lines.decode())
-        self._checksums = {log.stem: checksum(kept[log]) for log in directory.logs}
         # SummaryWriter's thread would die on a full disk, and leave the run waiting for it.
         directory.tensorboard.mkdir(exist_ok=True)
         self._events = EventsWriter(str(directory.tensorboard.absolute() / "events"))
@@ -93,11 +92,6 @@ class Logs:
             directory.sampling: _to_lines([when | sampling] if sampling else []),
             directory.metrics: _to_lines([metrics]),
         }
-        for log, lines in new.items():
-            self._checksums[log.stem] = checksum(lines, self._checksums[log.stem])
-        _append(
-            directory.checksums, _to_lines([{"iteration": when["iteration"]} | self._checksums])
-        )
         for log, lines in new.items():
             _append(log, lines)
         for key, value in metrics.items():

@@ -35,9 +35,10 @@ class Progress:
             return "time_budget"
         return "num_iterations" if self.steps >= settings.planned_steps else None
 
-    def is_finished(self, settings: RunSettings) -> bool:
-        """Whether its last iteration has been logged as well."""
-        return self.steps == self.first_step and self.ended_by(settings) is not None
+    @property
+    def last_iteration(self) -> int:
+        """The one in which the newest step was taken."""
+        return self.iterations if self.steps > self.first_step else max(0, self.iterations - 1)
 
     def is_longer_than(self, settings: RunSettings) -> bool:
         longest = min(

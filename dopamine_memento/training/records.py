@@ -13,7 +13,6 @@ from dopamine_memento.interfaces import State
 
 _Numbers = list[float | None]
 _Pair = Annotated[list[float], Len(2, 2)]
-_Checksum = Annotated[list[int], Len(2, 2)]
 
 
 class _Origin(TypedDict):
@@ -58,13 +57,6 @@ class SamplingRow(TypedDict):
     frames: int
     sampled: list[_Pair]
     stored: list[_Pair]
-
-
-class ChecksumsRow(TypedDict):
-    iteration: int
-    metrics: _Checksum
-    episodes: _Checksum
-    sampling: _Checksum
 
 
 class _Returns(TypedDict):

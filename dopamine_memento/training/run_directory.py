@@ -78,7 +78,6 @@ class RunDirectory:
         self.metrics = self.path / "metrics.jsonl"
         self.episodes = self.path / "episodes.jsonl"
         self.sampling = self.path / "sampling.jsonl"
-        self.checksums = self.path / "checksums.jsonl"
         self.interference = self.path / "interference.json"
         self.tensorboard = self.path / "tensorboard"
         self.checkpoints = self.path / "checkpoints"

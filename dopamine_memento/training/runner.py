@@ -1,6 +1,7 @@
 """Dopamine's iterations: train, evaluate, log, save."""
 
 import contextlib
+import dataclasses
 import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol
@@ -8,12 +9,12 @@ from typing import Protocol
 import numpy as np
 from tqdm.auto import tqdm
 
-from dopamine_memento.interfaces import Episode, Snapshot, State, Stateful
+from dopamine_memento.interfaces import Episode, Snapshot, State, Stateful, Step
 from dopamine_memento.messages import say
 from dopamine_memento.training import logs
 from dopamine_memento.training.checkpoints import Checkpoint, Checkpoints
 from dopamine_memento.training.evaluation import play_rounds
-from dopamine_memento.training.log_reading import read_metrics
+from dopamine_memento.training.log_reading import read_metrics, read_rows
 from dopamine_memento.training.loop import Rounds, train_rounds
 from dopamine_memento.training.profiling import profiled
 from dopamine_memento.training.progress import Progress
@@ -29,6 +30,15 @@ class Tracker(Stateful, Protocol):
     def track(self, episodes: Sequence[Episode]) -> None: ...
 
     def end_iteration(self) -> None: ...
+
+
+def long_episodes_are_missing(step: Step, total_steps: int) -> bool:
+    """Whether the episodes that have ended are only the short ones, whose mean would mislead.
+
+    That is so while episodes that have lasted for most of the run hold over 5% of its steps.
+    """
+    ages = step.episode_step[~step.is_last]
+    return bool(ages[ages > total_steps / len(step.is_last) / 2].sum() > 0.05 * total_steps)
 
 
 class Runner:
@@ -65,9 +75,11 @@ class Runner:
             self._rounds = resources.enter_context(contextlib.closing(self._open_rounds()))
             self._is_asked_to_stop = resources.enter_context(stop_requests())
             self._bar = resources.enter_context(self._open_bar())
-            while not self._progress.is_finished(self._settings):
+            is_finished = self._progress.steps == self._progress.first_step and self._ended_by()
+            while not is_finished:
                 self._run_iteration(log)
-                self._stop_if_asked()
+                if not (is_finished := self._ended_by()):
+                    self._stop_if_asked()
         if not self._setup.agent.updates:
             say("The run ended before the agent's first update.")
         if self._setup.check:
@@ -87,12 +99,28 @@ class Runner:
             setup.agent.observe(step, np.zeros(self._envs.num_lanes))
 
     def _restore(self, checkpoint: Checkpoint) -> None:
-        self._progress = Progress.at(checkpoint)
+        self._progress = self._reopened(Progress.at(checkpoint))
         self._setup.weights = checkpoint.weights(self._setup.weights)
         checkpoint.fill(self._setup.agent.experience)
         for name, part in self._parts.items():
             part.set_state(checkpoint.state(name))
         self._checkpoints.continue_from(checkpoint)
+
+    def _reopened(self, progress: Progress) -> Progress:
+        """Format 1 closed an iteration that a budget had cut short. It goes on from its logs."""
+        is_cut = progress.first_step < progress.iterations * self._settings.training_steps
+        if not is_cut or progress.ended_by(self._settings) or progress.steps > progress.first_step:
+            return progress
+        iteration = progress.iterations - 1
+        before = [{}, *read_metrics(self._directory)][iteration]
+        episodes = read_rows(self._directory.episodes)
+        return dataclasses.replace(
+            progress,
+            iterations=iteration,
+            first_step=before.get("agent_steps", 0),
+            first_second=before.get("training_seconds", 0.0),
+            episodes=[e for e in episodes if (e["phase"], e["iteration"]) == ("train", iteration)],
+        )
 
     def _save(self) -> None:
         progress, setup = self._progress, self._setup
@@ -112,6 +140,10 @@ class Runner:
         episodes = progress.episodes + evaluated
         steps, seconds = progress.steps, progress.seconds
         passed = bool(self._setup.check and self._setup.check.passes(eval_metrics))
+        # A budget leaves its iteration open, so that the run can go on as if it had never ended.
+        stays_open = not passed and self._ended_by() in ("step_budget", "time_budget")
+        if stays_open:
+            self._save()
         self._progress = Progress(progress.iterations + 1, steps, seconds, passed, steps, seconds)
         summary = agent.pop_summary()
         sampling = summary.pop("sampling", None)
@@ -131,6 +163,8 @@ class Runner:
             **{f"train_{name}": value for name, value in summary.items()},
             **eval_metrics,
         }
+        if long_episodes_are_missing(self._envs.current_step(), steps):
+            metrics |= {"train_average_return": None, "train_average_length": None}
         if (ended_by := self._ended_by()) not in (None, "num_iterations"):
             metrics["ended_by"] = ended_by
         log.write(metrics, episodes, sampling)
@@ -139,7 +173,8 @@ class Runner:
         period = self._settings.keep_policy_period
         if period and self._progress.iterations % period == 0:
             save_weights(self._directory.policy_path(progress.iterations), self._setup.weights)
-        self._save()
+        if not stays_open:
+            self._save()
         self._announce(metrics, episodes)
 
     def _train(self) -> None:
@@ -201,7 +236,7 @@ class Runner:
     def _announce(self, metrics: State, episodes: Sequence[State]) -> None:
         def score(phase: str) -> str:
             value = metrics[f"{phase}_average_return"]
-            return "none (no episode ended)" if value is None else f"{value:.2f}"
+            return "none (too few episodes have ended)" if value is None else f"{value:.2f}"
 
         speed = metrics["train_average_steps_per_second"] or np.inf
         left = (

@@ -16,6 +16,9 @@ LOGGING = ("create_agent.debug_mode",)
 STEP_BUDGET, TIME_BUDGET = "Runner.step_budget", "Runner.time_budget_seconds"
 LENGTH = ("Runner.num_iterations", STEP_BUDGET, TIME_BUDGET)
 
+# A run may be resumed with other values for these.
+RESUMABLE = (*LENGTH, *RESOURCES)
+
 # These tell the runs of one variant apart: its game, its seed and its parent.
 OF_ONE_RUN = (
     "create_atari_environment.game_name",

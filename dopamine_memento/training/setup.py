@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import math
 from collections.abc import Callable, Sequence
 from typing import Annotated, Literal, cast
 
@@ -27,25 +28,12 @@ from dopamine_memento.interfaces import (
     Positive,
     Tree,
 )
-from dopamine_memento.messages import UserError
+from dopamine_memento.messages import UserError, ignore
 from dopamine_memento.rewards import cts, no_op  # noqa: F401 (registers their gin names)
 from dopamine_memento.rewards.transforms import RewardChain, TransformFactory
 from dopamine_memento.training.learning_check import LearningCheck
 
 _LaneCount = Annotated[int, Ge(1), Le(4096)]
-
-# A run may be resumed with other values for these: they set its length or its resources.
-RESUMABLE_BINDINGS = (
-    "Runner.num_iterations",
-    "Runner.step_budget",
-    "Runner.time_budget_seconds",
-    "Runner.num_workers",
-    "Runner.worker_timeout_seconds",
-    "Runner.keep_policy_period",
-    "Runner.profile_steps",
-    "ReplayBuffer.frames_on_device",
-    "PPOAgent.frames_on_device",
-)
 
 
 class Stream(enum.IntEnum):
@@ -108,7 +96,9 @@ def create_runner(
     ] = "continuous_train_and_eval",
 ) -> RunSettings:
     settings = RunSettings()
-    if schedule == "continuous_train":
+    if schedule == "continuous_train" and settings.evaluation_steps:
+        reason = "bind create_runner.schedule = 'continuous_train_and_eval' too"
+        ignore("Runner", "evaluation_steps", because=reason)
         return dataclasses.replace(settings, evaluation_steps=0)
     return settings
 
@@ -137,6 +127,9 @@ class Setup:
             raise UserError("Runner.learning_check needs evaluation; see create_runner.schedule.")
         self.game = create_game(settings)
         spec = self.game.spec
+        if settings.max_steps_per_episode > (limit := spec.max_episode_steps or math.inf):
+            reason = f"{spec.game} itself ends an episode after {limit:,} steps"
+            ignore("Runner", "max_steps_per_episode", because=reason)
         context = AgentContext(spec, settings.num_envs, self.seed(Stream.AGENT), skip_exploration)
         self.agent: Agent = create_agent(context)
         transforms = [create(spec) for create in settings.reward_transforms]
@@ -144,7 +137,7 @@ class Setup:
 
     @property
     def weights(self) -> Tree:
-        """All that has been learned: what Orbax saves, and what a Memento agent inherits."""
+        """All that has been learned: what checkpoints save, and what a Memento agent inherits."""
         return {"agent": self.agent.weights, "rewards": self.rewards.weights}
 
     @weights.setter

@@ -1,25 +1,52 @@
 """A run on disk, opened for reading."""
 
 import contextlib
+import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import gin
 
 from dopamine_memento.envs import snapshots
+from dopamine_memento.envs.atari import plain_game_name
 from dopamine_memento.interfaces import Snapshot, State
 from dopamine_memento.messages import UserError
+from dopamine_memento.training import gin_files
 from dopamine_memento.training.checkpoints import Checkpoint, Checkpoints
 from dopamine_memento.training.config import Config
 from dopamine_memento.training.log_reading import read_metrics
 from dopamine_memento.training.progress import Progress
 from dopamine_memento.training.run_directory import RunDirectory
-from dopamine_memento.training.setup import RESUMABLE_BINDINGS, RunSettings, Setup, create_runner
+from dopamine_memento.training.setting_kinds import RESUMABLE
+from dopamine_memento.training.setup import RunSettings, Setup, create_runner
 
 
 def settings_of(config: Config) -> RunSettings:
     with config.active():
         return create_runner()
+
+
+def stored_config(path: Path, run: RunDirectory) -> Config:
+    config = Config().add(gin_files.parse_stored(path.absolute(), _was_written_here(path, run)))
+    # Format 1 took a name such as BreakoutNoFrameskip-v4 for the plain game.
+    name = config.get(binding := "create_atari_environment.game_name")
+    return config.set({binding: plain_game_name(name)}) if isinstance(name, str) else config
+
+
+def _was_written_here(config: Path, run: RunDirectory) -> bool:
+    """Format 1 kept no record of the user's modules, but Orbax noted where and when it saved.
+
+    No archive can set a file's change time, so a download cannot pass for such a run.
+    """
+    saved_paths = run.inventory().checkpoint_paths(run.checkpoints) if run.exists else []
+    for weights in (path / "weights" for path in saved_paths[-1:]):
+        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+            note = weights / "commit_success.txt"
+            saved = json.loads((weights / "_CHECKPOINT_METADATA").read_bytes())
+            age = note.stat().st_ctime - saved["commit_timestamp_nsecs"] / 1e9
+            is_in_place = f"{run.checkpoints.resolve()}/" in note.read_text()
+            return is_in_place and abs(age) < 1 and config.stat().st_ctime <= note.stat().st_ctime
+    return False
 
 
 class StoredRun:
@@ -36,11 +63,11 @@ class StoredRun:
 
     def config(self) -> Config:
         self.directory.read_settings()  # Refuses a file that has changed.
-        return Config().extend([self.directory.config.absolute()])
+        return stored_config(self.directory.config, self.directory)
 
     def check_same_run(self, wanted: Config, free: Sequence[str] = ()) -> None:
         """Refuses an operative configuration that differs in more than length or resources."""
-        if differences := wanted.differences(self.config(), [*RESUMABLE_BINDINGS, *free]):
+        if differences := wanted.differences(self.config(), [*RESUMABLE, *free]):
             raise UserError(
                 f"{self.directory.path} was started with another configuration: "
                 f"{'; '.join(differences)}. Use a new base_dir."
@@ -58,6 +85,12 @@ class StoredRun:
     def check_not_longer_than(self, config: Config) -> None:
         if self.is_longer_than(settings_of(config)):
             raise UserError(f"{self.directory.path} has already trained for longer than is asked.")
+
+    def is_finished(self, settings: RunSettings) -> bool:
+        """Whether it has reached its end, and logged its last iteration."""
+        progress = self.progress()
+        logged = [row["agent_steps"] for row in self.metrics()[-1:]]
+        return progress.ended_by(settings) is not None and logged == [progress.steps]
 
     def metrics(self) -> list[State]:
         return read_metrics(self.directory)
@@ -81,7 +114,7 @@ class StoredRun:
             setup = Setup(self.stage)
             if self.stage:
                 gin.get_configurable("Memento")()  # Its stored bindings count as used.
-            if setup.game.spec.game != self.manifest["game"]:
+            if not setup.game.spec.is_called(self.manifest["game"]):
                 raise UserError(
                     f"{self.directory.path} was trained on {self.manifest['game']}, "
                     f"not on {setup.game.spec.game}."
