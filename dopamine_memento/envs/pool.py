@@ -31,12 +31,6 @@ _WORKER_ENVIRONMENT = {
 }
 
 
-def default_num_workers() -> int:
-    """All cores of a small machine; on a larger one, two are left to feed the accelerator."""
-    cores = machine.usable_cores()
-    return cores if cores <= 4 else cores - 2
-
-
 class _InProcess:
     """A lane group in this process, for `num_workers=0`."""
 
@@ -113,7 +107,9 @@ class EnvPool:
         timeout_seconds: float = REPLY_TIMEOUT_SECONDS,
     ) -> None:
         self.num_lanes = num_lanes
-        num_workers = min(num_lanes, default_num_workers() if num_workers is None else num_workers)
+        if num_workers is None:
+            num_workers = machine.workers_for(machine.usable_cores())
+        num_workers = min(num_lanes, num_workers)
         layout = step_layout(settings, num_lanes)
         self._groups: list[_InProcess | _Worker] = []
         # The file has no name, so nothing is left behind however the processes end.

@@ -20,7 +20,7 @@ _FLAGS: dict[str, tuple[Callable[..., object], object, str]] = {
     "iteration": (flags.DEFINE_integer, None, "Play the policy kept at this iteration."),
     "level": (flags.DEFINE_integer, None, "The Procgen level to play."),
     "game_groups": (flags.DEFINE_multi_string, [], "WEIGHT:GAME,GAME for the mean. Repeatable."),
-    "groups": (flags.DEFINE_list, [], "Which groups to time, such as emulator,cts (default all)."),
+    "groups": (flags.DEFINE_list, [], "Such as emulator,cts (default all but accelerator)."),
     "games": (flags.DEFINE_list, ["Breakout"], "Atari games, with commas (default Breakout)."),
     "seconds": (flags.DEFINE_float, 10, "Roughly how long to measure each rate (default 10)."),
     "dry_run": (flags.DEFINE_bool, False, "Only list the runs, with their memory and disk."),
@@ -112,6 +112,8 @@ def _benchmark(values: flags.FlagValues) -> None:
 
     table = dopamine_memento.benchmark(**_arguments(values))
     print(table.to_string(index=False, na_rep="", float_format=format_number))
+    if failed := table["name"][table["error"] != ""].tolist():
+        raise UserError(f"These parts failed: {'; '.join(failed)}.")
 
 
 _GIN_FLAGS = ("base_dir", "gin_files", "gin_bindings")
