@@ -5,8 +5,8 @@ import json
 from pathlib import Path
 
 import dopamine_memento
-from dopamine_memento import storage
 from dopamine_memento.reports.results import Run
+from dopamine_memento.store import storage
 
 CURVE = ["frames", "train_average_return", "eval_average_return"]
 FINAL_EPISODES = 30

@@ -11,16 +11,19 @@ if TYPE_CHECKING:
     from typing import Any
 
 _MODULE_OF = {
-    "train": "runs",
-    "evaluate": "scoring",
-    "run_experiment": "experiment",
+    "train": "workflows.train",
+    "evaluate": "workflows.evaluate",
+    "run_experiment": "workflows.experiment",
     "measure_interference": "interference.measure",
     "write_report": "reports.page",
-    "run_sweep": "sweeps.sweep",
+    "run_sweep": "workflows.sweep.sweep",
     "export_dataset": "datasets.export",
     "load_results": "reports.tables",
-    "preview_augmentations": "previews",
-    "benchmark": "benchmarks.suite",
+    "preview_augmentations": "workflows.previews",
+    "benchmark": "workflows.benchmark.suite",
+    "load_policy": "policies.policy",
+    "make_environment": "policies.environment",
+    "find_plateaus": "policies.outside",
     "load_baselines": "reports.baselines",
     "UserError": "messages",
 }
@@ -32,13 +35,15 @@ _OPEN_ANY_RUN = {
     "write_report",
     "export_dataset",
     "load_results",
+    "load_policy",
+    "make_environment",
 }
 
 
 def __getattr__(name: str) -> "Any":
     if name not in _MODULE_OF:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from dopamine_memento.user_code import libraries_only
+    from dopamine_memento.config.user_code import libraries_only
 
     with libraries_only():
         found = getattr(importlib.import_module(f"{__name__}.{_MODULE_OF[name]}"), name)

@@ -1,9 +1,7 @@
 """The few places where the CPU and accelerators want different treatment."""
 
-import math
 import os
 import platform
-from collections.abc import Callable
 from pathlib import Path
 
 import jax
@@ -20,9 +18,6 @@ FORCE_VARIABLE = "DOPAMINE_MEMENTO_ACCELERATOR_PATH"
 _STORAGE_SHARE = 0.7
 _CACHE_BYTES = 2**30
 _NVIDIA_DRIVER = Path("/dev/nvidiactl")
-
-Update = Callable[[Tree, Tree, Tree], tuple[Tree, Tree]]
-Prepare = Callable[[Tree, Tree, Tree], Tree]
 
 
 def has_accelerator() -> bool:
@@ -73,57 +68,6 @@ def copy(tree: Tree) -> Tree:
     return jax.tree.map(jnp.copy, tree)
 
 
-def initialise(
-    init: Callable[[jax.Array, int], Tree], rng: np.random.Generator, stack_size: int
-) -> Tree:
-    """A learner's first weights, unless they would not fit."""
-    key, compiled = jax.random.key(rng.integers(2**31)), jax.jit(init, static_argnums=1)
-    shapes = jax.tree.leaves(compiled.eval_shape(key, stack_size))
-    num_bytes = sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in shapes)
-    machine.check_memory("The network", num_bytes, "create_torso.width, or its units or filters")
-    return compiled(key, stack_size)
-
-
 def draw_seeds(rng: np.random.Generator, *shape: int) -> np.ndarray:
     """For JAX's keys. They come from the host, so that one generator's state is all to save."""
     return rng.integers(2**31, size=shape, dtype=np.int32)
-
-
-def _unchanged(state: Tree, shared: Tree, item: Tree) -> Tree:
-    return item
-
-
-def compile_block(update: Update, prepare: Prepare = _unchanged, ahead: bool = True) -> Update:
-    """Compiles `state, output = update(state, shared, prepare(state, shared, item))` over items.
-
-    The result takes `(state, shared, items)`, with items stacked on a first axis, consumes `state`
-    and returns the new state and the stacked outputs. `ahead` promises that `prepare` reads only
-    parts of the state that `update` leaves alone.
-
-    An accelerator is bound by launches, so it gets one scan, with all items prepared ahead. On
-    the CPU, convolution gradients run ten times slower inside a scan, so it gets a call per item.
-    """
-
-    def both(state: Tree, shared: Tree, item: Tree) -> tuple[Tree, Tree]:
-        return update(state, shared, prepare(state, shared, item))
-
-    def scan(state: Tree, shared: Tree, items: Tree) -> tuple[Tree, Tree]:
-        if ahead:
-            items = jax.vmap(prepare, in_axes=(None, None, 0))(state, shared, items)
-        rest = update if ahead else both
-        return jax.lax.scan(lambda state, item: rest(state, shared, item), state, items)
-
-    if on_accelerator():
-        return jax.jit(scan, donate_argnums=0)
-
-    update_once = jax.jit(both, donate_argnums=0)
-
-    def loop(state: Tree, shared: Tree, items: Tree) -> tuple[Tree, Tree]:
-        columns, structure = jax.tree.flatten(jax.device_get(items))
-        outputs = []
-        for item in zip(*columns, strict=True):
-            state, output = update_once(state, shared, jax.tree.unflatten(structure, item))
-            outputs.append(output)
-        return state, jax.tree.map(lambda *values: np.stack(values), *outputs)
-
-    return loop

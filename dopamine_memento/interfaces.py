@@ -1,7 +1,7 @@
 """The records and protocols through which the parts of the library meet."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any, NamedTuple, Protocol
 
 import numpy as np
@@ -59,15 +59,35 @@ class Step(NamedTuple):
     """
 
     observation: np.ndarray  # [lanes, stack, *frame], newest last, zeros before the start.
-    previous_action: np.ndarray
-    reward: np.ndarray  # Raw, for the previous action.
-    score: np.ndarray  # Raw, from the game's start.
-    score_events: np.ndarray  # Non-zero rewards since the game's start.
-    episode_step: np.ndarray  # Since the reset or launch.
-    frame_digest: np.ndarray  # A checksum of the newest frame, for noticing repeats.
-    is_first: np.ndarray
-    is_last: np.ndarray
-    is_terminal: np.ndarray
+    previous_action: Annotated[np.ndarray, "<i4"]
+    reward: Annotated[np.ndarray, "<f8"]  # Raw, for the previous action.
+    score: Annotated[np.ndarray, "<f8"]  # Raw, from the game's start.
+    score_events: Annotated[np.ndarray, "<i4"]  # Non-zero rewards since the game's start.
+    episode_step: Annotated[np.ndarray, "<i4"]  # Since the reset or launch.
+    frame_digest: Annotated[np.ndarray, "<u4"]  # A checksum of the newest frame.
+    is_first: Annotated[np.ndarray, "?"]
+    is_last: Annotated[np.ndarray, "?"]
+    is_terminal: Annotated[np.ndarray, "?"]
+    context: Annotated[np.ndarray, "<f8"]  # The score, or the value of `Runner.context_fn`.
+
+
+# One lane of a `Step`, without its observation.
+STEP_DTYPE: Any = np.dtype(
+    [(name, Step.__annotations__[name].__metadata__[0]) for name in Step._fields[1:]], align=True
+)
+
+
+class Moment(NamedTuple):
+    """What `Runner.context_fn` sees of one lane. Counts are from the game's start."""
+
+    observation: np.ndarray  # The newest frame.
+    info: Mapping[str, Any]  # Gymnasium's; on Atari, `lives` and `ram`.
+    score: float
+    score_events: int
+    step: int
+
+
+ContextFunction = Callable[[Moment], float]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -87,6 +107,11 @@ class Snapshot:
     previous_action: int
     # [changes, 2]: step and score over the whole episode that this moment came from.
     score_trace: np.ndarray | None = None
+    context: Any = None  # By default, the score.
+
+    def __post_init__(self) -> None:
+        if self.context is None:
+            object.__setattr__(self, "context", self.score)
 
 
 class Episode(NamedTuple):
@@ -99,7 +124,8 @@ class Episode(NamedTuple):
     terminated: bool
     score_wraps: int
     level: int | None
-    plateau: Snapshot | None
+    plateau: Snapshot | None  # Its earliest state with the highest context.
+    added_start: bool = False  # Whether it began at a state that a hook added.
 
 
 class Outcome(NamedTuple):
@@ -126,9 +152,8 @@ class Emulator(Protocol):
     def load(self, state: State, fresh_noise: bool) -> None:
         """Returns to a saved state, or raises `UserError` if that cannot be verified."""
 
-    def lives(self) -> int | None: ...
-
-    def level(self) -> int | None: ...
+    def info(self) -> dict[str, Any]:
+        """Of the present state. The library reads `lives` and `level`, where they are built in."""
 
     def screenshot(self) -> np.ndarray | None: ...
 
@@ -148,24 +173,6 @@ class Stateful(Protocol):
     def set_state(self, state: State) -> None: ...
 
 
-class VectorEnv(Stateful, Protocol):
-    """Many lanes of one game. Sending and receiving are apart, so that learning can overlap."""
-
-    @property
-    def num_lanes(self) -> int: ...
-
-    def restart(self, seed: Sequence[int], start_states: Sequence[Snapshot] = ()) -> Step:
-        """Begins anew. Each episode starts at a uniform draw from `start_states`, if any."""
-
-    def send(self, actions: np.ndarray) -> None: ...
-
-    def receive(self) -> tuple[Step, list[Episode]]: ...
-
-    def current_step(self) -> Step: ...
-
-    def screenshot(self, lane: int) -> np.ndarray | None: ...
-
-
 class RowLog(Protocol):
     """The newest rows of an append-only table, which checkpoints store piece by piece."""
 
@@ -180,60 +187,3 @@ class RowLog(Protocol):
 # Fills an array with the next bytes of a file.
 ReadInto = Callable[[np.ndarray], None]
 Policy = Callable[[Step], np.ndarray]
-
-
-@dataclasses.dataclass(frozen=True)
-class AgentContext:
-    """What an agent needs to know of its run."""
-
-    spec: EnvSpec
-    num_lanes: int
-    seed: Sequence[int]
-    skip_exploration: bool = False
-
-
-class Actor(Protocol):
-    """What the rollout loop drives."""
-
-    def observe(self, step: Step, rewards: np.ndarray) -> None:
-        """Takes in a step, with the transformed rewards that led to it."""
-
-    def act(self, step: Step) -> np.ndarray: ...
-
-    def learn(self) -> None:
-        """Does the work that may overlap emulation."""
-
-
-class Agent(Actor, Stateful, Protocol):
-    """A learner on many lanes. `get_state` holds all but `weights` and `experience`."""
-
-    stack_size: int
-    first_update: tuple[int, str]  # After how many steps, and the bindings that decide it.
-
-    @property
-    def weights(self) -> Tree: ...
-
-    @weights.setter
-    def weights(self, weights: Tree) -> None: ...
-
-    @property
-    def updates(self) -> int: ...
-
-    @property
-    def experience(self) -> RowLog: ...
-
-    @property
-    def experience_steps(self) -> int:
-        """How many steps `experience` will hold."""
-
-    def allocate(self, num_start_states: int) -> None:
-        """Reserves the memory for training, which evaluation alone does not need."""
-
-    def pop_summary(self) -> State:
-        """Statistics since the last call."""
-
-    def policy(self, seed: Sequence[int]) -> Policy:
-        """The evaluation policy, frozen at the current weights."""
-
-    def frozen_problem(self, sources: Any) -> Any:
-        """From `agents.frozen.Sources` to the `FrozenProblem` on which interference is measured."""

@@ -71,3 +71,13 @@ def release_free_memory() -> None:
     """Glibc keeps 200 MB that the compiler has freed, which would take a full run past 8 GB."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
+
+
+def child_environment(**variables: str) -> dict[str, str]:
+    """For a new interpreter that must find the libraries that this one does.
+
+    The working directory is left out, since a file there could pass for an optional library.
+    """
+    folders = [path for path in map(os.path.realpath, sys.path) if path != os.getcwd()]
+    search_path = os.pathsep.join([*folders, str(Path(__file__).parents[1])])
+    return os.environ | variables | {"PYTHONPATH": search_path}

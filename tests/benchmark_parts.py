@@ -4,7 +4,7 @@ import os
 import signal
 import threading
 
-from dopamine_memento.benchmarks.timing import Row
+from dopamine_memento.workflows.benchmark.timing import Row
 
 
 def half_done(game, seconds, scratch, ending):

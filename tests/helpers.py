@@ -10,14 +10,14 @@ from pathlib import Path
 
 import numpy as np
 
+from dopamine_memento.config.configuration import Config
 from dopamine_memento.envs.gym import GymGame
 from dopamine_memento.envs.lane import LaneSettings
 from dopamine_memento.envs.pool import EnvPool
 from dopamine_memento.interfaces import Step
-from dopamine_memento.training.config import Config
-from dopamine_memento.training.log_reading import read_metrics, read_rows
+from dopamine_memento.store.log_reading import read_metrics, read_rows
+from dopamine_memento.store.run_directory import RunDirectory
 from dopamine_memento.training.loop import train_rounds
-from dopamine_memento.training.run_directory import RunDirectory
 from dopamine_memento.training.setup import Setup
 
 ROOT = Path(__file__).parents[1]

@@ -18,7 +18,7 @@ def has_checkpointed(process, base_dir):
         arguments = process.cmdline()
     except psutil.Error:
         return False
-    is_job = "dopamine_memento.sweeps.child" in arguments
+    is_job = "dopamine_memento.workflows.sweep.child" in arguments
     return is_job and any((base_dir / arguments[5]).glob("checkpoints/iteration-*"))
 
 

@@ -8,19 +8,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from dopamine_memento.agents.minibatches import Minibatch
+from dopamine_memento.memento.controls import relay
 
 import dopamine_memento as dm
 from dopamine_memento import UserError, devices
 from dopamine_memento.agents import minibatches, regularisers
 from dopamine_memento.agents.bandit import Bandit
-from dopamine_memento.agents.minibatches import Minibatch
+from dopamine_memento.config.configuration import Config
 from dopamine_memento.losses import policy, soft
-from dopamine_memento.memento.controls import relay
 from dopamine_memento.networks import layers
 from dopamine_memento.networks.heads import Carried, Prediction
 from dopamine_memento.replay.frames import Stacks
 from dopamine_memento.replay.ring import Transitions
-from dopamine_memento.training.config import Config
 from dopamine_memento.training.stored_run import StoredRun
 from tests.helpers import make_step, policy_bindings, results, started, task_bindings
 from tests.test_policy_agents import CELLS, flat

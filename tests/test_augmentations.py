@@ -5,7 +5,7 @@ from scipy import signal
 
 import dopamine_memento as dm
 from dopamine_memento import UserError
-from dopamine_memento import augmentations as aug
+from dopamine_memento.networks import augmentations as aug
 
 KEY = jax.random.key(0)
 FRAME = np.random.default_rng(0).integers(1, 256, (24, 24, 3), np.uint8)

@@ -6,11 +6,11 @@ import pytest
 
 import dopamine_memento as dm
 from dopamine_memento import UserError
+from dopamine_memento.config.configuration import Config
 from dopamine_memento.envs.tasks import Chain
-from dopamine_memento.experiment import plan_experiment
 from dopamine_memento.networks.torsos import Torso
 from dopamine_memento.rewards.transforms import RewardTransform
-from dopamine_memento.training.config import Config
+from dopamine_memento.workflows.experiment import plan_experiment
 from tests.helpers import policy_bindings, task_bindings
 from tests.test_config import operative
 

@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 
 import dopamine_memento as dm
-from dopamine_memento import storage
 from dopamine_memento.memento import controls
 from dopamine_memento.reports import contents, findings, normalised
 from dopamine_memento.reports.comparisons import Comparison, compare
 from dopamine_memento.reports.study import Study
+from dopamine_memento.store import storage
 from tests import false_claims
 from tests.helpers import open_pool
 from tests.lock import Lock, table_on_lock

@@ -11,7 +11,7 @@ from tests.helpers import command_line, results, run_python, task_bindings
 
 def test_the_readmes_two_commands_work_from_a_wheel_in_another_directory(tmp_path, site):
     elsewhere = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site)}}
-    script = "from dopamine_memento.training.gin_files import SHIPPED; print(SHIPPED)"
+    script = "from dopamine_memento.config.gin_files import SHIPPED; print(SHIPPED)"
     assert run_python("-c", script, **elsewhere).stdout.startswith(str(site))
     short = [
         "create_atari_environment.game_name='Breakout'",

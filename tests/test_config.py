@@ -3,8 +3,8 @@ import re
 import pytest
 
 from dopamine_memento import UserError, run_experiment, train
-from dopamine_memento.training import gin_files
-from dopamine_memento.training.config import Config
+from dopamine_memento.config import gin_files
+from dopamine_memento.config.configuration import Config
 from dopamine_memento.training.setup import Setup
 from tests.helpers import results, task_bindings
 

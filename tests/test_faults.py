@@ -18,7 +18,7 @@ from dopamine_memento import UserError, devices, machine
 from dopamine_memento.envs.tasks import Chain
 from dopamine_memento.interfaces import EnvSpec
 from dopamine_memento.replay.frames import FrameStore
-from dopamine_memento.training.logs import Logs
+from dopamine_memento.store.logs import Logs
 from dopamine_memento.training.stored_run import StoredRun
 from tests.helpers import (
     SMALL_RAINBOW,

@@ -5,11 +5,11 @@ import gymnasium
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from dopamine_memento.agents.value_agent import Cadence
 from hypothesis import given
 from hypothesis import strategies as st
 
 from dopamine_memento import UserError, measure_interference, train
-from dopamine_memento.agents.value_agent import Cadence
 from dopamine_memento.interference import contexts
 from dopamine_memento.interference.matrix import Probe
 from dopamine_memento.interference.measure import _partition
@@ -19,7 +19,7 @@ from dopamine_memento.interference.sources import StoredSources
 from dopamine_memento.launchers import main
 from dopamine_memento.losses.categorical import CategoricalLoss
 from dopamine_memento.reports.findings import interference_verdict
-from dopamine_memento.training.log_reading import read_rows
+from dopamine_memento.store.log_reading import read_rows
 from dopamine_memento.training.stored_run import StoredRun
 from tests.helpers import command_line, fingerprint, task_bindings
 

@@ -11,8 +11,8 @@ import pytest
 
 import dopamine_memento as dm
 from dopamine_memento import machine
-from dopamine_memento.sweeps import executors, sizing
-from dopamine_memento.sweeps.grid import Resources, expand
+from dopamine_memento.workflows.sweep import executors, sizing
+from dopamine_memento.workflows.sweep.grid import Resources, expand
 from tests.helpers import ROOT, command_line, run_python, task_bindings
 
 ONE_SEED = ["seed/Axis.binding = 'Runner.seed'", "seed/Axis.values = [0]"]

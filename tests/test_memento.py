@@ -9,7 +9,7 @@ from dopamine_memento.envs import snapshots
 from dopamine_memento.memento import controls, forks, plateaus
 from dopamine_memento.reports.findings import summarize
 from dopamine_memento.reports.results import Run
-from dopamine_memento.training.run_directory import RunDirectory
+from dopamine_memento.store.run_directory import RunDirectory
 from dopamine_memento.training.stored_run import StoredRun
 from tests.helpers import (
     SMALL_RAINBOW,

@@ -3,10 +3,10 @@ import numpy as np
 import pytest
 
 import dopamine_memento as dm
-from dopamine_memento import storage
 from dopamine_memento.envs import snapshots
 from dopamine_memento.envs.games import MINATAR_GAMES
 from dopamine_memento.envs.minatar import create_minatar_environment
+from dopamine_memento.store import storage
 from tests.helpers import advance, open_pool, results, run_python
 
 

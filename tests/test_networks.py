@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 from dopamine_memento import devices
+from dopamine_memento.config.configuration import Config
 from dopamine_memento.networks import torsos
 from dopamine_memento.networks.convolutions import max_pool
-from dopamine_memento.training.config import Config
 from dopamine_memento.training.setup import Setup
 
 

@@ -1,12 +1,12 @@
 import jax
 import numpy as np
 import pytest
-
-from dopamine_memento import UserError, devices, measure_interference, run_experiment, train
 from dopamine_memento.agents.minibatches import Minibatch, Rollout
 from dopamine_memento.agents.policy_agent import PolicyAgent
+
+from dopamine_memento import UserError, devices, measure_interference, run_experiment, train
+from dopamine_memento.config.configuration import Config
 from dopamine_memento.replay.frames import Stacks
-from dopamine_memento.training.config import Config
 from dopamine_memento.training.setup import Setup
 from dopamine_memento.training.stored_run import StoredRun
 from tests.helpers import policy_bindings, started

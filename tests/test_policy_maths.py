@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dopamine_memento import augmentations
 from dopamine_memento.agents.novelty import FrameNovelty
 from dopamine_memento.losses import policy
+from dopamine_memento.networks import augmentations
 from dopamine_memento.rewards.no_op import NoOpPenalty
 from dopamine_memento.rewards.scaling import DiscountedReturnScaler, FragmentScaler
 from dopamine_memento.rewards.transforms import RewardChain

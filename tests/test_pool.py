@@ -188,7 +188,7 @@ def test_a_hung_worker_is_an_error_and_is_ended():
 
 def test_importing_the_library_defines_no_flags_of_ours():
     script = (
-        "import dopamine_memento.experiment, dopamine_memento.launchers.main;"
+        "import dopamine_memento.workflows.experiment, dopamine_memento.launchers.main;"
         "from absl import flags; print('base_dir' in flags.FLAGS)"
     )
     assert run_python("-c", script).stdout == "False\n"

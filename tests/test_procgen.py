@@ -6,10 +6,10 @@ import pandas as pd
 import pytest
 
 from dopamine_memento import UserError, evaluate, run_experiment, train, write_report
+from dopamine_memento.config.configuration import Config
 from dopamine_memento.envs import procgen, snapshots
 from dopamine_memento.envs.games import PROCGEN_GAMES
 from dopamine_memento.envs.procgen import create_procgen_environment
-from dopamine_memento.training.config import Config
 from dopamine_memento.training.setup import Setup
 from tests.helpers import advance, command_line, open_pool, policy_bindings, results, run_python
 from tests.test_reports import Page

@@ -10,14 +10,15 @@ import numpy as np
 import pytest
 
 import dopamine_memento as dm
-from dopamine_memento import UserError, storage
+from dopamine_memento import UserError
 from dopamine_memento.datasets import export
 from dopamine_memento.datasets.reading import Dataset
 from dopamine_memento.memento.forks import fork
-from dopamine_memento.training.checkpoints import Checkpoints
-from dopamine_memento.training.run_directory import RunDirectory
+from dopamine_memento.store import storage
+from dopamine_memento.store.checkpoints import Checkpoints
+from dopamine_memento.store.run_directory import RunDirectory
+from dopamine_memento.store.weights import load_weights, save_weights
 from dopamine_memento.training.stored_run import StoredRun
-from dopamine_memento.training.weights import load_weights, save_weights
 from tests.helpers import ROOT, fingerprint, results, task_bindings
 from tests.isolation import isolated
 from tests.test_policy_agents import flat

@@ -6,10 +6,10 @@ import jax
 import pytest
 
 from dopamine_memento import UserError, benchmark, devices, load_baselines, train
-from dopamine_memento.benchmarks import suite
-from dopamine_memento.benchmarks.timing import Part
-from dopamine_memento.training.config import Config
-from dopamine_memento.training.runner import Runner
+from dopamine_memento.config.configuration import Config
+from dopamine_memento.training.training import Runner
+from dopamine_memento.workflows.benchmark import suite
+from dopamine_memento.workflows.benchmark.timing import Part
 from tests.benchmark_parts import half_done, stuck
 from tests.helpers import (
     SMALL_RAINBOW,

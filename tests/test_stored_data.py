@@ -11,15 +11,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import dopamine_memento as dm
-from dopamine_memento import UserError, storage
+from dopamine_memento import UserError
+from dopamine_memento.config.configuration import Config
+from dopamine_memento.config.setting_kinds import RESUMABLE
 from dopamine_memento.envs import snapshots
 from dopamine_memento.reports.study import Study
-from dopamine_memento.training.config import Config
-from dopamine_memento.training.log_reading import read_metrics, read_rows
-from dopamine_memento.training.run_directory import RunDirectory
-from dopamine_memento.training.setting_kinds import RESUMABLE
+from dopamine_memento.store import storage
+from dopamine_memento.store.log_reading import read_metrics, read_rows
+from dopamine_memento.store.run_directory import RunDirectory
+from dopamine_memento.store.weights import read_arrays
 from dopamine_memento.training.stored_run import StoredRun
-from dopamine_memento.training.weights import read_arrays
 from tests.helpers import ROOT, fingerprint, results
 
 STORED = sorted(ROOT.glob("tests/stored/format_*"))

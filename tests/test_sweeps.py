@@ -12,12 +12,12 @@ from hypothesis import strategies as st
 
 import dopamine_memento as dm
 from dopamine_memento import UserError
+from dopamine_memento.config.gin_files import SHIPPED
 from dopamine_memento.launchers import main
-from dopamine_memento.sweeps import memory, sizing
-from dopamine_memento.sweeps.executors import share_out
-from dopamine_memento.sweeps.grid import expand
-from dopamine_memento.training.gin_files import SHIPPED
-from dopamine_memento.training.run_directory import runs_in
+from dopamine_memento.store.run_directory import runs_in
+from dopamine_memento.workflows.sweep import memory, sizing
+from dopamine_memento.workflows.sweep.executors import share_out
+from dopamine_memento.workflows.sweep.grid import expand
 from tests.helpers import (
     SMALL_RAINBOW,
     TINY_ATARI,

@@ -5,12 +5,12 @@ import signal
 import imageio_ffmpeg
 import numpy as np
 import pytest
+from dopamine_memento.agents.value_agent import ValueAgent
 
 from dopamine_memento import UserError, evaluate, train
-from dopamine_memento.agents.value_agent import ValueAgent
+from dopamine_memento.store.log_reading import final_score
+from dopamine_memento.store.run_directory import locked
 from dopamine_memento.training.evaluation import play_episodes
-from dopamine_memento.training.log_reading import final_score
-from dopamine_memento.training.run_directory import locked
 from tests.helpers import (
     SMALL_RAINBOW,
     TINY_ATARI,

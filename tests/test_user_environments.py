@@ -14,13 +14,13 @@ from gymnasium import spaces, wrappers
 
 import dopamine_memento as dm
 from dopamine_memento import UserError
+from dopamine_memento.config.configuration import Config
 from dopamine_memento.envs import snapshots
 from dopamine_memento.envs.atari import create_atari_environment
 from dopamine_memento.envs.gym import create_gym_environment
 from dopamine_memento.envs.tasks import Chain, Recall
-from dopamine_memento.training.config import Config
 from dopamine_memento.training.evaluation import play_episodes
-from dopamine_memento.training.setup import RunSettings, Setup, create_game
+from dopamine_memento.training.setup import Runner, Setup, create_game
 from tests.helpers import advance, open_pool, run_python, task_bindings
 
 SHARED_GENERATOR = np.random.default_rng(0)
@@ -116,7 +116,7 @@ class Shows(gymnasium.Env):
 
 
 def game_of(make):
-    return create_game(RunSettings(create_environment_fn=make))
+    return create_game(Runner(create_environment_fn=make))
 
 
 def setup_of(make, *bindings):
@@ -244,7 +244,7 @@ def test_minatars_held_action_is_part_of_a_state():
 
 NOTEBOOK = """
 import gin, gymnasium, numpy as np
-from dopamine_memento.training.config import Config
+from dopamine_memento.config.configuration import Config
 from dopamine_memento.training.setup import Setup
 from tests.helpers import advance, task_bindings
 

@@ -1,10 +1,10 @@
 import jax
 import numpy as np
 import pytest
-
-from dopamine_memento import devices, train
 from dopamine_memento.agents.value_agent import compile_updates
 from dopamine_memento.agents.value_settings import linearly_decaying_epsilon
+
+from dopamine_memento import devices, train
 from dopamine_memento.training.stored_run import StoredRun
 from tests.helpers import started, task_bindings
 

@@ -1,38 +1,52 @@
-"""The learners, and the gin names that choose among them."""
+"""One file for each algorithm, what they share, and the gin function that chooses among them."""
 
-from collections.abc import Callable
+import dataclasses
+from collections.abc import Callable, Sequence
 
 import gin
 
-from dopamine_memento.agents.policy_agent import PolicyAgent
-from dopamine_memento.agents.policy_settings import AuxiliaryPhase, PPOAgent
-from dopamine_memento.agents.value_settings import JaxDQNAgent, JaxRainbowAgent, SACAgent
-from dopamine_memento.interfaces import Agent, AgentContext
+from dopamine_memento.agents.agent import Agent, RunSpec
+from dopamine_memento.agents.ppg import AuxiliaryPhase
+from dopamine_memento.agents.ppo import PPOAgent
+from dopamine_memento.agents.q_learning import JaxDQNAgent, JaxRainbowAgent
+from dopamine_memento.agents.sac import SACAgent
+from dopamine_memento.losses.terms import LossTerm
 from dopamine_memento.messages import UserError, suggest
+from dopamine_memento.networks.heads import Head, linear_head
 
-
-def _create_policy_agent(context: AgentContext, phase: AuxiliaryPhase | None) -> Agent:
-    settings = PPOAgent()
-    return PolicyAgent(settings.create_learner(context, phase), settings, phase, context)
-
-
-_BUILDERS: dict[str, Callable[[AgentContext, bool], Agent]] = {
-    "jax_dqn": lambda context, debug: JaxDQNAgent().build(context, debug),
-    "jax_rainbow": lambda context, debug: JaxRainbowAgent().build(context, debug),
-    "sac": lambda context, debug: SACAgent().build(context, debug),
-    "ppo": lambda context, debug: _create_policy_agent(context, None),
-    "ppg": lambda context, debug: _create_policy_agent(context, AuxiliaryPhase()),
+AgentFactory = Callable[[RunSpec], Agent]
+_BY_NAME: dict[str, AgentFactory] = {
+    "jax_dqn": JaxDQNAgent,
+    "jax_rainbow": JaxRainbowAgent,
+    "sac": SACAgent,
+    "ppo": PPOAgent,
+    "ppg": lambda run: PPOAgent(run, auxiliary=AuxiliaryPhase()),
 }
 
 
-@gin.configurable(allowlist=["agent_name", "debug_mode"])
+@gin.configurable(denylist=["run"])
 def create_agent(
-    context: AgentContext, agent_name: str | None = None, debug_mode: bool = False
+    run: RunSpec,
+    agent_name: str | AgentFactory | None = None,
+    debug_mode: bool = False,
+    head: Head | None = None,
+    loss_terms: Sequence[Callable[[], LossTerm]] = (),
+    stored_outputs: Sequence[str] = (),
 ) -> Agent:
-    """`debug_mode` adds a value agent's diagnostics to the logs; PPO and PPG always log theirs."""
-    if agent_name not in _BUILDERS:
+    """Builds the agent. These bindings work alike for all agents.
+
+    Args:
+        agent_name: 'jax_dqn', 'jax_rainbow', 'sac', 'ppo', 'ppg', or a @reference to your own.
+        debug_mode: Whether a value agent also logs its Q-values and the norm of its gradient.
+        head: A function that takes the place of each linear output layer.
+        loss_terms: Subclasses of `LossTerm`, which are added to the agent's loss.
+        stored_outputs: The network's outputs to keep with each step, for `batch.extras`.
+    """
+    create = agent_name if callable(agent_name) else _BY_NAME.get(agent_name or "")
+    if not create:
         raise UserError(
-            f"create_agent.agent_name is {agent_name!r}, but must be one of "
-            f"{', '.join(_BUILDERS)}.{suggest(agent_name or '', _BUILDERS)}"
+            f"create_agent.agent_name is {agent_name!r}, but must be a @reference or one of "
+            f"{', '.join(_BY_NAME)}.{suggest(str(agent_name), _BY_NAME)}"
         )
-    return _BUILDERS[agent_name](context, debug_mode)
+    run = dataclasses.replace(run, loss_terms=loss_terms, stored_outputs=stored_outputs)
+    return create(dataclasses.replace(run, debug=debug_mode, head=head or linear_head))

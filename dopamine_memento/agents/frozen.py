@@ -1,28 +1,18 @@
 """An agent's value learning with its targets held still: a supervised problem."""
 
-import dataclasses
 from collections.abc import Callable
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
-import jax
 import numpy as np
-import optax
 
 from dopamine_memento.interfaces import State, Tree
 from dopamine_memento.replay.ring import StepRing
 
 
-@dataclasses.dataclass(frozen=True)
-class FrozenProblem:
+class FrozenProblem(NamedTuple):
     ring: StepRing
     ids: np.ndarray  # Of the ring's usable transitions.
-    # From ids to a named tuple of per-example arrays, with their frames as its `observation`.
-    examples: Callable[[np.ndarray], Tree]
-    # From `(params, mirror, examples)` to a loss per example, which is zero at a perfect fit.
-    losses: Callable[[Tree, Tree, Tree], jax.Array]
-    params: Tree
-    optimizer: optax.GradientTransformation
-    optimizer_state: optax.OptState
+    examples: Callable[[np.ndarray], Tree]  # From ids to a batch for the agent's `losses`.
     notes: State  # For the record of the measurement.
 
 

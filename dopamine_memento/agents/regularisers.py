@@ -1,6 +1,7 @@
 """Ways of regularising PPO's policy phase. Their methods on arrays are pure."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Annotated
 
@@ -9,18 +10,20 @@ import jax
 import jax.numpy as jnp
 from annotated_types import MinLen
 
-from dopamine_memento import augmentations
 from dopamine_memento.agents.bandit import Bandit
-from dopamine_memento.agents.minibatches import Minibatch
 from dopamine_memento.interfaces import Count, EnvSpec, NonNegative, Positive, Tree
 from dopamine_memento.losses import policy
+from dopamine_memento.losses.terms import LossTerm, Statistics
 from dopamine_memento.messages import UserError, ignore
-from dopamine_memento.networks.heads import Prediction
-from dopamine_memento.replay.frames import Stacks
+from dopamine_memento.networks import augmentations
+from dopamine_memento.networks.inputs import Outputs
+from dopamine_memento.replay.rollouts import Minibatch
 
 
-class Regulariser:
-    """Changes nothing. The minibatches that it gets hold their frames themselves."""
+class Regulariser(LossTerm):
+    """A loss term for PPO's policy phase, whose state is the arm that its bandit has chosen."""
+
+    state = 0
 
     def check(self, spec: EnvSpec, is_recurrent: bool) -> None:
         """Raises `UserError` if it does not suit the run."""
@@ -29,25 +32,35 @@ class Regulariser:
         """If there is one, it chooses the `arm` of each policy phase."""
         return None
 
-    def rewrite(self, key: jax.Array, batch: Minibatch) -> Minibatch:
-        return batch
-
     def penalty(
         self,
         key: jax.Array,
-        arm: jax.Array,
-        predict: Callable[[Minibatch], Prediction],
+        arm: Tree,
+        predict: Callable[[Minibatch], Outputs],
         batch: Minibatch,
-        clean: Prediction,
-    ) -> tuple[Tree, dict[str, jax.Array]]:
+        clean: Outputs,
+    ) -> tuple[Tree, Statistics]:
         """What to add to the loss, and statistics."""
         return 0.0, {}
+
+    def __call__(self, params: Tree, batch: Minibatch, outputs: Outputs) -> Tree:
+        def predict(changed: Minibatch) -> Outputs:
+            return self.agent.apply(params, changed.observation)
+
+        return self.penalty(self.key, self.state, predict, batch, outputs)
 
 
 @gin.configurable
 @dataclasses.dataclass(frozen=True)
 class DrAC(Regulariser):
-    """Raileanu et al. (2021). With several augmentations, a bandit chooses: that is UCB-DrAC."""
+    """Raileanu et al. (2021). With several augmentations, a bandit chooses: that is UCB-DrAC.
+
+    Args:
+        choices: The augmentations.
+        weight: The weight of the penalty.
+        exploration: The weight of the bandit's bonus for rarely chosen arms.
+        window_rollouts: How many of an arm's latest returns the bandit averages.
+    """
 
     choices: Annotated[Sequence[augmentations.Augmentation], MinLen(1)] = (augmentations.crop,)
     weight: NonNegative = 0.1
@@ -67,20 +80,15 @@ class DrAC(Regulariser):
     def penalty(
         self,
         key: jax.Array,
-        arm: jax.Array,
-        predict: Callable[[Minibatch], Prediction],
+        arm: Tree,
+        predict: Callable[[Minibatch], Outputs],
         batch: Minibatch,
-        clean: Prediction,
-    ) -> tuple[Tree, dict[str, jax.Array]]:
+        clean: Outputs,
+    ) -> tuple[Tree, Statistics]:
         """Pulls the predictions on augmented frames towards those on clean ones."""
         choices = list(map(augmentations.untraced, self.choices))
-        frames = augmentations.by_sequence(
-            lambda key, images: jax.lax.switch(arm, choices, key, images),
-            key,
-            jnp.asarray(batch.observation.frames),
-            batch.num_sequences,
-        )
-        new = predict(batch._replace(observation=Stacks(None, frames)))
+        chosen = functools.partial(jax.lax.switch, arm, choices)
+        new = predict(augmentations.apply_to(batch, chosen, key))
         clean = jax.lax.stop_gradient(clean)
         kl = batch.mean(policy.kl_divergence(clean.log_probabilities, new.log_probabilities))
         error = batch.mean((new.value - clean.value) ** 2 / 2)
@@ -97,13 +105,14 @@ def mix(batch: Minibatch, partners: jax.Array, shares: jax.Array) -> Minibatch:
 
     supervision = ("value_target", "old_value", "advantage", "old_log_probability")
     blended = {name: blend(getattr(batch, name)) for name in supervision}
-    return batch._replace(observation=Stacks(None, blend(batch.observation.frames)), **blended)
+    inputs = batch.observation._replace(frames=blend(batch.observation.frames))
+    return batch._replace(observation=inputs, **blended)
 
 
 @gin.configurable
 @dataclasses.dataclass(frozen=True)
 class Mixreg(Regulariser):
-    """Wang et al. (2020): convex combinations of steps, with shares from Beta(α, α)."""
+    """Wang et al. (2020): convex combinations of steps, with shares from Beta(alpha, alpha)."""
 
     alpha: Positive = 0.2
 

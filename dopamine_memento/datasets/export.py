@@ -8,18 +8,18 @@ from pathlib import Path
 import numpy as np
 from tqdm.auto import tqdm
 
-from dopamine_memento import storage
-from dopamine_memento.agents.value_agent import ValueAgent
+from dopamine_memento.agents.replay_agent import ReplayAgent
 from dopamine_memento.datasets.reading import INFO, METADATA
 from dopamine_memento.datasets.trajectories import whole_episodes
 from dopamine_memento.datasets.writing import DATASET_NAME, write_dataset
 from dopamine_memento.interfaces import State, Step
 from dopamine_memento.messages import UserError, say
 from dopamine_memento.replay.stored_steps import StoredSteps
-from dopamine_memento.training.checkpoints import Checkpoint
+from dopamine_memento.store import storage
+from dopamine_memento.store.checkpoints import Checkpoint
+from dopamine_memento.store.run_directory import check_writable, first_run, locked
 from dopamine_memento.training.evaluation import play_rounds
 from dopamine_memento.training.progress import Progress
-from dopamine_memento.training.run_directory import check_writable, first_run, locked
 from dopamine_memento.training.setup import Setup, Stream
 from dopamine_memento.training.stored_run import StoredRun
 
@@ -93,13 +93,12 @@ def _write(directory: Path, setup: Setup, steps: _Steps, checkpoint: Checkpoint)
 
 
 def _replay_steps(run: StoredRun, setup: Setup, checkpoint: Checkpoint) -> _Steps:
-    if not isinstance(agent := setup.agent, ValueAgent):
+    if not isinstance(agent := setup.agent, ReplayAgent):
         raise UserError(f"{run.manifest['agent']} keeps no replay. Use --play_episodes.")
     run.directory.check_replay_remains()
     stored = StoredSteps(
-        setup.game.spec,
-        agent.stack_size,
-        setup.settings.num_envs,
+        agent.layout,
+        setup.runner.num_envs,
         agent.experience_steps,
         checkpoint.state("agent")["replay"]["ring"],
     )

@@ -13,10 +13,10 @@ from typing import Any
 
 import google_crc32c
 
-from dopamine_memento import storage
 from dopamine_memento.datasets.trajectories import Trajectory
 from dopamine_memento.interfaces import EnvSpec, Step
 from dopamine_memento.messages import UserError
+from dopamine_memento.store import storage
 
 INFO = "dataset_info.json"
 METADATA = "metadata.json"

@@ -69,6 +69,7 @@ class Trajectory:
             "is_last": is_last,
             "is_terminal": is_last & self.terminated,
         }
+        columns["context"] = columns["score"]
         for time, frame in enumerate(self.frames):
             stack = [*stack[1:], decode_frame(frame, spec)]
             fields = {name: column[time : time + 1] for name, column in columns.items()}

@@ -266,11 +266,8 @@ class AtariEmulator:
         self._reset = state["reset"]
         self._counter = state["score_counter"]
 
-    def lives(self) -> int:
-        return self._ale.lives()
-
-    def level(self) -> None:
-        return None
+    def info(self) -> State:
+        return {"lives": self._ale.lives(), "ram": self._ale.getRAM()}
 
     def screenshot(self) -> np.ndarray:
         return self._ale.getScreenRGB()

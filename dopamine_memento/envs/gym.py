@@ -141,8 +141,8 @@ class GymEmulator(ReplayedEmulator):
             self._minatar.last_action = last
         super().load(state, fresh_noise)
 
-    def level(self) -> None:
-        return None
+    def info(self) -> dict[str, Any]:
+        return dict(self._info)
 
     def screenshot(self) -> np.ndarray | None:
         if self._env.render_mode == "rgb_array":
@@ -161,7 +161,7 @@ class GymEmulator(ReplayedEmulator):
         self._held_action = self._minatar and self._minatar.last_action
         self._noise.seed(seed)
         with self._noise:
-            observation, _ = self._env.reset(seed=seed)
+            observation, self._info = self._env.reset(seed=seed)
         if not self._has_begun:  # Some environments build their parts at the first reset.
             self._noise.find_generators()
             self._has_begun = True
@@ -169,8 +169,8 @@ class GymEmulator(ReplayedEmulator):
 
     def _advance(self, action: int) -> Outcome:
         with self._noise:
-            shown, reward, terminated, truncated, _ = self._env.step(self._first_action + action)
-        return Outcome(self._to_frame(shown), float(reward), bool(terminated), bool(truncated))
+            shown, reward, *ends, self._info = self._env.step(self._first_action + action)
+        return Outcome(self._to_frame(shown), float(reward), *map(bool, ends))
 
     def _launch(self, seed: int, version: int) -> None:
         if version > 1:

@@ -2,30 +2,24 @@
 
 import dataclasses
 import math
+import numbers
 import zlib
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from dopamine_memento.envs import snapshots
-from dopamine_memento.interfaces import NO_ACTION, Episode, Game, Snapshot, State
-from dopamine_memento.messages import UserError
-
-# The fields of a `Step` other than its observation.
-STATUS_DTYPE = np.dtype(
-    [
-        ("previous_action", np.int32),
-        ("reward", np.float64),
-        ("score", np.float64),
-        ("score_events", np.int32),
-        ("episode_step", np.int32),
-        ("frame_digest", np.uint32),
-        ("is_first", np.bool_),
-        ("is_last", np.bool_),
-        ("is_terminal", np.bool_),
-    ],
-    align=True,
+from dopamine_memento.interfaces import (
+    NO_ACTION,
+    STEP_DTYPE,
+    ContextFunction,
+    Episode,
+    Game,
+    Moment,
+    Snapshot,
+    State,
 )
+from dopamine_memento.messages import UserError
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,8 +27,17 @@ class LaneSettings:
     game: Game
     stack_size: int
     max_episode_steps: int
+    context_fn: ContextFunction | None = None
     capture_plateaus: bool = False
     for_evaluation: bool = False
+
+
+class Starts(NamedTuple):
+    """Where episodes begin. `None` is the game's start, as is having no states at all."""
+
+    states: Sequence[Snapshot | None] = ()
+    probabilities: Sequence[float] | None = None  # By default, equal.
+    added: Sequence[int] = ()  # The positions of those that are not the run's own.
 
 
 @dataclasses.dataclass
@@ -50,6 +53,7 @@ class _Progress:
     score_wraps: int = 0
     life_ended: bool = False
     ended: bool = False
+    added_start: bool = False
     score_trace: list[tuple[int, float]] = dataclasses.field(default_factory=list)
 
 
@@ -59,28 +63,28 @@ class Lane:
     def __init__(
         self, index: int, settings: LaneSettings, stack: np.ndarray, status: np.ndarray
     ) -> None:
-        """`stack` is [stack, *frame], and `status` holds one `STATUS_DTYPE` item."""
+        """`stack` is [stack, *frame], and `status` holds one `STEP_DTYPE` item."""
         self.index = index
         self._settings = settings
-        self._spec = settings.game.spec
-        self._time_limit = min(settings.max_episode_steps, self._spec.max_episode_steps or np.inf)
+        self.spec = settings.game.spec
+        self._time_limit = min(settings.max_episode_steps, self.spec.max_episode_steps or np.inf)
         self._stack = stack
         self._status = status
         self._rng = np.random.default_rng(0)
         self._emulator = settings.game.open(self._rng, settings.for_evaluation)
-        self._start_states: Sequence[Snapshot] = ()
+        self.starts = Starts()
         self._launched_from: Snapshot | None = None
         self._plateau: Snapshot | None = None
 
     def restart(self, seed: Sequence[int], start_states: Sequence[Snapshot]) -> None:
         self._rng.bit_generator.state = np.random.PCG64([*seed, self.index]).state
-        self._start_states = start_states
-        self._begin_episode(power_on=True)
+        self.starts = Starts(start_states)
+        self.begin_episode(power_on=True)
 
     def step(self, action: int) -> Episode | None:
         progress = self._progress
         if progress.ended:
-            self._begin_episode(power_on=False)
+            self.begin_episode()
             return None
         if progress.life_ended:
             progress.life_ended = False
@@ -99,28 +103,35 @@ class Lane:
         progress.life_ended = outcome.life_lost
         if outcome.reward:
             if not math.isfinite(outcome.reward):
-                raise UserError(f"{self._spec.game} gave a reward of {outcome.reward}.")
+                raise UserError(f"{self.spec.game} gave a reward of {outcome.reward}.")
             progress.score += outcome.reward
             progress.score_events += 1
-            self._note_score(can_continue=not game_ended)
-        self._publish(outcome.reward, is_terminal=outcome.terminated or outcome.life_lost)
+            self._trace_score()
+        context = self._publish(outcome.reward, is_terminal=outcome.terminated or outcome.life_lost)
+        # The plateau is the earliest state with the highest context from which play can go on.
+        if self._plateau and not game_ended and context > self._plateau.context:
+            self._plateau = self.snapshot()
         return self._finish_episode(outcome.terminated) if progress.ended else None
 
     def snapshot(self) -> Snapshot:
         progress = self._progress
         return Snapshot(
-            suite=self._spec.suite,
-            game=self._spec.game,
-            emulator=self._spec.emulator,
+            suite=self.spec.suite,
+            game=self.spec.game,
+            emulator=self.spec.emulator,
             emulator_state=self._emulator.save(),
             frames=self._stack.copy(),
             screenshot=self.screenshot(),
             score=float(progress.score),
             score_events=progress.score_events,
-            lives=self._emulator.lives(),
+            lives=self._built_in("lives"),
             step=progress.start_step + progress.length,
             previous_action=progress.previous_action,
+            context=float(self._status["context"][0]),
         )
+
+    def info(self) -> dict[str, Any]:
+        return self._emulator.info()
 
     def screenshot(self) -> np.ndarray | None:
         # An emulator's screen can be stale until the first step after a restore.
@@ -135,14 +146,15 @@ class Lane:
             "stack": self._stack.copy(),
             "status": self._status.item(),
             "progress": vars(self._progress) | {"score_trace": list(self._progress.score_trace)},
-            "plateau": self._plateau and snapshots.to_state(self._plateau),
+            "plateau": self._plateau and vars(self._plateau),
         }
 
     def set_state(self, state: State) -> bool:
         """Returns whether the episode can go on. If not, the lane's next step begins another."""
         self._rng.bit_generator.state = state["rng"]
         self._stack[:] = state["stack"]
-        self._status[0] = tuple(state["status"])
+        # Format 1 had no context but the score.
+        self._status[0] = (*state["status"], state["progress"]["score"])[: len(STEP_DTYPE)]
         self._progress = _Progress(**state["progress"])
         self._plateau = state["plateau"] and Snapshot(**state["plateau"])
         self._launched_from = None
@@ -153,37 +165,35 @@ class Lane:
             return False
         return True
 
-    def _begin_episode(self, power_on: bool) -> None:
-        if self._start_states:
-            start = self._start_states[int(self._rng.integers(len(self._start_states)))]
+    def begin_episode(self, power_on: bool = False) -> None:
+        (states, probabilities, added), rng = self.starts, self._rng
+        position = int(rng.choice(len(states), p=probabilities)) if states else None
+        if start := None if position is None else states[position]:
             self._emulator.load(start.emulator_state, fresh_noise=True)
             self._stack[:] = start.frames
             self._progress = _Progress(
                 start.score, start.score_events, start.previous_action, start.score, start.step
             )
         else:
-            start = None
             self._stack[:-1] = 0
             self._stack[-1] = self._emulator.reset(power_on)
             self._progress = _Progress()
-        self._launched_from = start
+        self._launched_from, self._progress.added_start = start, position in added
+        context = self._publish(is_first=True)
         if self._settings.capture_plateaus:
-            self._plateau = start or self.snapshot()
-            self._note_score(can_continue=False)
-        self._publish(is_first=True)
+            self._plateau = (
+                dataclasses.replace(start, context=context) if start else self.snapshot()
+            )
+            self._trace_score()
 
-    def _note_score(self, can_continue: bool) -> None:
-        """The plateau is the earliest state with the highest score from which play can go on."""
-        if self._plateau is None:
-            return
-        progress = self._progress
-        progress.score_trace.append((progress.start_step + progress.length, progress.score))
-        if can_continue and progress.score > self._plateau.score:
-            self._plateau = self.snapshot()
+    def _trace_score(self) -> None:
+        if self._plateau:
+            progress = self._progress
+            progress.score_trace.append((progress.start_step + progress.length, progress.score))
 
     def _finish_episode(self, terminated: bool) -> Episode:
         progress = self._progress
-        self._note_score(can_continue=False)
+        self._trace_score()
         trace = np.array(progress.score_trace, np.float64)
         return Episode(
             lane=self.index,
@@ -192,14 +202,17 @@ class Lane:
             length=progress.length,
             terminated=terminated,
             score_wraps=progress.score_wraps,
-            level=self._emulator.level(),
+            level=self._built_in("level"),
             plateau=self._plateau and dataclasses.replace(self._plateau, score_trace=trace),
+            added_start=progress.added_start,
         )
 
     def _publish(
         self, reward: float = 0.0, is_first: bool = False, is_terminal: bool = False
-    ) -> None:
+    ) -> float:
+        """Returns the context."""
         progress = self._progress
+        context = self._own_context() if self._settings.context_fn else progress.score
         self._status[0] = (
             progress.previous_action,
             reward,
@@ -210,4 +223,18 @@ class Lane:
             is_first,
             progress.ended or progress.life_ended,
             is_terminal,
+            context,
         )
+        return context
+
+    def _own_context(self) -> float:
+        progress, function = self._progress, self._settings.context_fn
+        counts = progress.score, progress.score_events, progress.start_step + progress.length
+        context = function and function(Moment(self._stack[-1], self.info(), *counts))
+        if not isinstance(context, numbers.Real | np.bool_) or not math.isfinite(context):
+            raise UserError(f"Runner.context_fn must return a finite number, not {context!r}.")
+        return float(context)
+
+    def _built_in(self, name: str) -> int | None:
+        """A user's own `info` may mean anything by the same name."""
+        return None if self.spec.suite == "gymnasium" else self.info().get(name)

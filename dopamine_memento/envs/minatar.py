@@ -112,11 +112,8 @@ class MinAtarEmulator:
         vars(self._rules).update(copy.deepcopy(state["game"]))
         self._held = state["held_action"]
 
-    def lives(self) -> None:
-        return None
-
-    def level(self) -> None:
-        return None
+    def info(self) -> State:
+        return {}
 
     def screenshot(self) -> np.ndarray:
         return draw_planes(self._rules.state())

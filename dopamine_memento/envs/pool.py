@@ -15,11 +15,11 @@ import numpy as np
 
 from dopamine_memento import machine
 from dopamine_memento.envs import shipping
-from dopamine_memento.envs.lane import LaneSettings
+from dopamine_memento.envs.lane import LaneSettings, Starts
 from dopamine_memento.envs.worker import LaneGroup, step_layout
 from dopamine_memento.interfaces import Episode, Snapshot, State, Step
+from dopamine_memento.machine import child_environment
 from dopamine_memento.messages import UserError, say
-from dopamine_memento.user_code import child_environment
 
 REPLY_TIMEOUT_SECONDS = 600
 _WORKER_ENVIRONMENT = {
@@ -97,7 +97,10 @@ class _Worker:
 
 
 class EnvPool:
-    """A `VectorEnv`. Each lane has its own random stream, so `num_workers` changes no result."""
+    """Many lanes of one game. Each has its own random stream, so `num_workers` changes no result.
+
+    Sending and receiving are apart, so that learning can overlap emulation.
+    """
 
     def __init__(
         self,
@@ -107,6 +110,7 @@ class EnvPool:
         timeout_seconds: float = REPLY_TIMEOUT_SECONDS,
     ) -> None:
         self.num_lanes = num_lanes
+        self.starts: Starts | None = None  # If they have changed since the restart.
         if num_workers is None:
             num_workers = machine.workers_for(machine.usable_cores())
         num_workers = min(num_lanes, num_workers)
@@ -121,7 +125,8 @@ class EnvPool:
                 group = LaneGroup(settings, range(num_lanes), num_lanes, memory)
                 self._groups.append(_InProcess(group))
             else:
-                runs_users_code = settings.game.spec.suite not in ("atari", "minatar", "procgen")
+                is_built_in = settings.game.spec.suite in ("atari", "minatar", "procgen")
+                runs_users_code = bool(settings.context_fn) or not is_built_in
                 packed = shipping.pack(settings, with_bindings=runs_users_code)
                 for lanes in np.array_split(np.arange(num_lanes), num_workers):
                     worker = _Worker(file.fileno(), timeout_seconds)
@@ -132,8 +137,14 @@ class EnvPool:
             self._cleanup = cleanup.pop_all()
 
     def restart(self, seed: Sequence[int], start_states: Sequence[Snapshot] = ()) -> Step:
+        """Begins anew. Each episode starts at a uniform draw from `start_states`, if any."""
+        self.starts = None
         self._call("restart", seed, start_states)
         return self.current_step()
+
+    def set_starts(self, starts: Starts) -> None:
+        self.starts = starts
+        self._call("set_starts", starts)
 
     def send(self, actions: np.ndarray) -> None:
         self._request("step", actions.tolist())
@@ -151,9 +162,11 @@ class EnvPool:
         return self._call("screenshot", lane)[0]
 
     def get_state(self) -> State:
-        return {"lanes": self._call("get_state")}
+        return {"lanes": self._call("get_state"), "starts": self.starts}
 
     def set_state(self, state: State) -> None:
+        if state.get("starts"):
+            self.set_starts(Starts(*state["starts"]))
         if lost := self._call("set_state", state["lanes"]).count(False):
             say(f"The emulator could not restore {lost} lanes; they begin new episodes.")
 

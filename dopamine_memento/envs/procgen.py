@@ -95,8 +95,8 @@ class ProcgenEmulator(ReplayedEmulator):
         self._game = game
         self._levels = levels
 
-    def level(self) -> int:
-        return self._seed
+    def info(self) -> dict[str, Any]:
+        return {"level": self._seed}
 
     def screenshot(self) -> np.ndarray:
         return self._frame.copy()

@@ -64,9 +64,6 @@ class ReplayedEmulator(abc.ABC):
         if fresh_noise:
             self._record_launch(int(self._rng.integers(2**31)), _LAUNCH_VERSION)
 
-    def lives(self) -> None:
-        return None
-
     def _reset_with(self, seed: int) -> np.ndarray:
         self._seed = seed
         self._actions = ActionHistory(np.zeros(0, np.int32))

@@ -38,15 +38,15 @@ def _install(bindings: _Bindings) -> None:
 class WithBindings:
     """Calls a function under the bindings of the moment at which it was handed over."""
 
-    def __init__(self, function: Callable[[], Any]) -> None:
+    def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function
         self._bindings = _environment_bindings()
 
-    def __call__(self) -> Any:
+    def __call__(self, *arguments: Any) -> Any:
         active = _environment_bindings()
         _install(self._bindings)
         try:
-            return self._function()
+            return self._function(*arguments)
         finally:
             _install(active)
 

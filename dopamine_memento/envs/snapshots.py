@@ -1,32 +1,15 @@
-"""Snapshots as portable files, and the check that they suit a game."""
+"""The check that snapshots suit a game."""
 
 import dataclasses
 from collections.abc import Sequence
-from pathlib import Path
 
 import numpy as np
 
-from dopamine_memento import storage
-from dopamine_memento.interfaces import Game, Snapshot, State
+from dopamine_memento.interfaces import Game, Snapshot
 from dopamine_memento.messages import UserError
 
 
-def to_state(snapshot: Snapshot) -> State:
-    return dict(vars(snapshot))
-
-
-def save(snapshot: Snapshot, path: Path) -> None:
-    storage.save_tree(path, to_state(snapshot), compress=True)
-
-
-def load(path: Path) -> Snapshot:
-    try:
-        return Snapshot(**storage.load_tree(path))
-    except TypeError:
-        raise UserError(f"{path} is not a snapshot.") from None
-
-
-def verify(snapshots: Sequence[Snapshot], game: Game, stack_size: int) -> list[Snapshot]:
+def verify_snapshots(snapshots: Sequence[Snapshot], game: Game, stack_size: int) -> list[Snapshot]:
     """Restores each snapshot once, and returns it as the installed emulator would have saved it."""
     if not snapshots:
         return []

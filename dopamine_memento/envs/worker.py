@@ -16,8 +16,8 @@ from typing import Any
 import numpy as np
 
 from dopamine_memento.envs import shipping
-from dopamine_memento.envs.lane import STATUS_DTYPE, Lane, LaneSettings
-from dopamine_memento.interfaces import IDLE, Episode, Snapshot, State
+from dopamine_memento.envs.lane import Lane, LaneSettings, Starts
+from dopamine_memento.interfaces import IDLE, STEP_DTYPE, Episode, Snapshot, State
 from dopamine_memento.messages import UserError
 
 
@@ -25,7 +25,7 @@ def step_layout(settings: LaneSettings, num_lanes: int) -> np.dtype:
     """How one step of all lanes lies in shared memory."""
     spec = settings.game.spec
     stacks_shape = (num_lanes, settings.stack_size, *spec.frame_shape)
-    fields = [("stacks", spec.frame_dtype, stacks_shape), ("status", STATUS_DTYPE, (num_lanes,))]
+    fields = [("stacks", spec.frame_dtype, stacks_shape), ("status", STEP_DTYPE, (num_lanes,))]
     return np.dtype(fields, align=True)
 
 
@@ -43,6 +43,11 @@ class LaneGroup:
     def restart(self, seed: Sequence[int], start_states: Sequence[Snapshot]) -> list[None]:
         for lane in self._lanes:
             lane.restart(seed, start_states)
+        return []
+
+    def set_starts(self, starts: Starts) -> list[None]:
+        for lane in self._lanes:
+            lane.starts = starts
         return []
 
     def step(self, actions: Sequence[int]) -> list[Episode]:

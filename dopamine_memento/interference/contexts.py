@@ -14,6 +14,7 @@ class Situations(NamedTuple):
 
     score: np.ndarray
     score_events: np.ndarray
+    context: np.ndarray | None = None  # The score, or the value of `Runner.context_fn`.
 
 
 ContextFunction = Callable[[Situations], np.ndarray]
@@ -33,12 +34,13 @@ def score_events(situations: Situations) -> np.ndarray:
 
 @gin.configurable(module="contexts", allowlist=["width"])
 def score_bins(situations: Situations, width: Positive = 100) -> np.ndarray:
-    """Each bin is named by its lower edge."""
+    """Bins of `width` points, each named by its lower edge."""
     return np.floor(situations.score / width) * width
 
 
 @gin.configurable(module="contexts", allowlist=["count"])
 def score_quantiles(situations: Situations, count: SmallCount = 8) -> np.ndarray:
+    """`count` ranges of scores, with about as many transitions each."""
     return quantile_floors(situations.score, count)
 
 

@@ -9,11 +9,12 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 
 from dopamine_memento import devices
+from dopamine_memento.agents.agent import Agent
 from dopamine_memento.agents.frozen import FrozenProblem
-from dopamine_memento.agents.optimizers import descend
 from dopamine_memento.interfaces import Tree
 from dopamine_memento.interference.partition import Context
 from dopamine_memento.interference.settings import Interference
+from dopamine_memento.replay.compiling import compile_block, compile_on_batch
 
 _CHUNK = 256
 # Where the host gathers the frames, small blocks keep them in its cache.
@@ -28,6 +29,10 @@ def _chunks(positions: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         yield np.resize(piece, _CHUNK), np.arange(_CHUNK) < len(piece)
 
 
+def _with_frames(batch: Tree, frames: Tree) -> Tree:
+    return batch._replace(observation=batch.observation._replace(frames=frames))
+
+
 class Row(NamedTuple):
     """Mean losses of each context during and after training."""
 
@@ -36,10 +41,11 @@ class Row(NamedTuple):
 
 
 class Probe:
-    """Every row starts from the problem's parameters and optimiser state, which never change."""
+    """Every row starts from the agent's parameters and optimiser state, which never change."""
 
     def __init__(
         self,
+        agent: Agent,
         problem: FrozenProblem,
         contexts: Sequence[Context],
         settings: Interference,
@@ -51,39 +57,41 @@ class Probe:
         self._training = [rng.permutation(c.training)[: settings.num_probes] for c in contexts]
         points = np.linspace(0, settings.num_updates, settings.trace_points + 1)
         self.trace_updates: list[int] = np.unique(points.round()).astype(int).tolist()
-        # The targets are computed once, and stay on the device with the frames.
+        self._weights = agent.weights._replace(target=None)
+        # All but the frames is computed once, and stays on the device.
         pieces = [
-            jax.device_get(problem.examples(ids)._replace(observation=None))
+            jax.device_get(_with_frames(problem.examples(ids), None))
             for ids, _ in _chunks(problem.ids)
         ]
-        labels = jax.tree.map(lambda *parts: jnp.asarray(np.concatenate(parts)), *pieces)
-        self._shared = (problem.ring.frames.mirror, labels)
+        self._labels = jax.tree.map(lambda *parts: jnp.asarray(np.concatenate(parts)), *pieces)
 
-        def losses(params: Tree, shared: Tree, batch: Tree) -> jax.Array:
-            (mirror, labels), (stacks, positions) = shared, batch
+        def losses(params: Tree, batch: Tree, labels: Tree) -> jax.Array:
+            frames, positions = batch
             examples = jax.tree.map(lambda column: column[positions], labels)
-            return problem.losses(params, mirror, examples._replace(observation=stacks))
+            return agent.losses(params, _with_frames(examples, frames))
 
-        def update(state: Tree, shared: Tree, batch: Tree) -> tuple[Tree, None]:
+        def update(weights: Tree, batch: Tree, labels: Tree) -> tuple[Tree, None]:
             def objective(params: Tree) -> tuple[jax.Array, None]:
-                return losses(params, shared, batch).mean(), None
+                return losses(params, batch, labels).mean(), None
 
-            return descend(problem.optimizer, objective, *state)[:2], None
+            return agent.descend(weights, objective)[0], None
 
-        def total_loss(params: Tree, shared: Tree, batch: Tree, mask: jax.Array) -> jax.Array:
-            return jnp.sum(losses(params, shared, batch) * mask)
+        def total_loss(params: Tree, batch: Tree, labels: Tree, mask: jax.Array) -> jax.Array:
+            return jnp.sum(losses(params, batch, labels) * mask)
 
-        self._update_block = devices.compile_block(update)
-        self._total_loss = jax.jit(total_loss)
-        self._total_gradient = jax.jit(lambda *args: ravel_pytree(jax.grad(total_loss)(*args))[0])
+        self._update_block = compile_block(update)
+        self._total_loss = compile_on_batch(total_loss)
+        self._total_gradient = compile_on_batch(
+            lambda *given: ravel_pytree(jax.grad(total_loss)(*given))[0]
+        )
         self.before = Row(
-            self._mean_losses(problem.params, self._held_out),
-            self._mean_losses(problem.params, self._training),
+            self._mean_losses(self._weights.params, self._held_out),
+            self._mean_losses(self._weights.params, self._training),
         )
 
     def train_on(self, positions: np.ndarray, rng: np.random.Generator) -> Row:
         """Samples uniformly from `positions`."""
-        state = devices.copy((self._problem.params, self._problem.optimizer_state))
+        state = devices.copy(self._weights)
         trace = [self.before.held_out]
         mirrored = self._problem.ring.frames.mirror is not None
         size = _DEVICE_BLOCK_UPDATES if mirrored else _HOST_BLOCK_UPDATES
@@ -93,25 +101,27 @@ class Probe:
                 block = self._batch(batches[start : start + size])
                 # Waiting keeps gathered frames from piling up in the queue.
                 jax.block_until_ready(state)
-                state, _ = self._update_block(state, self._shared, block)
-            trace.append(self._mean_losses(state[0], self._held_out))
-        return Row(np.array(trace), self._mean_losses(state[0], self._training))
+                state, _ = self._update_block(state, block, self._labels)
+            trace.append(self._mean_losses(state.params, self._held_out))
+        return Row(np.array(trace), self._mean_losses(state.params, self._training))
 
     def gradient_cosines(self) -> np.ndarray:
         """Between the contexts' mean gradients before any training; NaN for a zero gradient."""
         gradients = np.array(
-            [self._sum(self._total_gradient, self._problem.params, p) for p in self._training]
+            [self._sum(self._total_gradient, self._weights.params, p) for p in self._training]
         )
         with np.errstate(invalid="ignore"):
             directions = gradients / np.linalg.norm(gradients, axis=1, keepdims=True)
         return np.clip(directions @ directions.T, -1, 1)
 
     def _batch(self, positions: np.ndarray) -> Tree:
-        return self._problem.ring.stacks(self._problem.ids[positions]), positions.astype(np.int32)
+        return self._problem.ring.inputs(self._problem.ids[positions]).frames, positions.astype(
+            np.int32
+        )
 
     def _sum(self, total: Tree, params: Tree, positions: np.ndarray) -> np.ndarray:
         parts = [
-            total(params, self._shared, self._batch(piece), mask)
+            total(params, self._batch(piece), self._labels, mask)
             for piece, mask in _chunks(positions)
         ]
         return np.array(jax.device_get(parts), np.float64).sum(axis=0)

@@ -9,20 +9,22 @@ import jax
 import numpy as np
 from tqdm.auto import tqdm
 
-from dopamine_memento import storage
+from dopamine_memento.agents.agent import Agent
 from dopamine_memento.agents.frozen import FrozenProblem
+from dopamine_memento.agents.replay_agent import ReplayAgent
+from dopamine_memento.config.configuration import Config
+from dopamine_memento.config.gin_files import import_named
 from dopamine_memento.interfaces import State
 from dopamine_memento.interference.contexts import Situations
 from dopamine_memento.interference.matrix import Probe
 from dopamine_memento.interference.partition import Partition, episode_numbers, partition
 from dopamine_memento.interference.settings import Interference
 from dopamine_memento.interference.sources import StoredSources
-from dopamine_memento.messages import UserError, say
+from dopamine_memento.messages import UserError, ignore, say
 from dopamine_memento.replay.ring import rings_released
-from dopamine_memento.training.config import Config
-from dopamine_memento.training.gin_files import import_named
+from dopamine_memento.store import storage
+from dopamine_memento.store.run_directory import check_writable, first_run
 from dopamine_memento.training.progress import Progress
-from dopamine_memento.training.run_directory import check_writable, first_run
 from dopamine_memento.training.setup import Stream
 from dopamine_memento.training.stored_run import StoredRun
 
@@ -49,6 +51,8 @@ def measure_run(run: StoredRun, config: Config, reuse: bool = False) -> State:
         run_config = config.operative()
         run.check_same_run(run_config)
         settings = Interference()
+        if isinstance(setup.agent, ReplayAgent):
+            ignore("Interference", "rollout_steps", because="this agent has a replay")
         config.check_all_used()
         own = {k: v for k, v in config.operative().bindings.items() if k not in run_config.bindings}
         origin = {
@@ -62,8 +66,10 @@ def measure_run(run: StoredRun, config: Config, reuse: bool = False) -> State:
         say(f"Measuring interference in {run.directory.path}.")
         sources = StoredSources(run, setup, checkpoint, settings)
         problem = setup.agent.frozen_problem(sources)
-        measured = measure(problem, settings, setup.seed(Stream.INTERFERENCE))
-        measured |= sources.notes | origin
+        measured = measure(setup.agent, problem, settings, setup.seed(Stream.INTERFERENCE))
+        context_fn = settings.context_fn or setup.runner.context_fn
+        name = getattr(context_fn, "__name__", "context") if context_fn else "score"
+        measured |= sources.notes | origin | {"context_function": name}
         if measured.get("clipped_rewards"):
             measured["context_function"] += " of clipped rewards"
     # It may be of a checkpoint or a replay that is gone.
@@ -81,12 +87,14 @@ def _read_if_intact(path: Path) -> State:
         return {}
 
 
-def measure(problem: FrozenProblem, settings: Interference, seed: Sequence[int]) -> State:
+def measure(
+    agent: Agent, problem: FrozenProblem, settings: Interference, seed: Sequence[int]
+) -> State:
     rng = np.random.default_rng(seed)
     split = _partition(problem, settings, rng)
     contexts = [context for context in split.contexts if context.measurable]
     count, repeats = len(split.contexts), settings.num_repeats
-    probe = Probe(problem, contexts, settings, rng) if contexts else None
+    probe = Probe(agent, problem, contexts, settings, rng) if contexts else None
     trace_updates = probe.trace_updates if probe else [0]
 
     # Relative changes, with NaN for gaps. The last row is the control, which trains on all.
@@ -120,7 +128,6 @@ def measure(problem: FrozenProblem, settings: Interference, seed: Sequence[int])
     }
     return {
         "contexts": [context.label for context in split.contexts],
-        "context_function": getattr(settings.context_fn, "__name__", "context"),
         "merged": split.merged,
         "values_left_out": split.values_left_out,
         "training_transitions": [len(context.training) for context in split.contexts],
@@ -140,7 +147,9 @@ def _partition(
     if not len(ids):
         return Partition([], merged=False, values_left_out=0)
     situations = Situations(*(ring.read(field, ids) for field in Situations._fields))
-    values = np.asarray(settings.context_fn(situations))
+    values = np.asarray(
+        settings.context_fn(situations) if settings.context_fn else situations.context
+    )
     if (
         values.shape != ids.shape
         or values.dtype.kind not in "biuf"

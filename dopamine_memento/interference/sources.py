@@ -1,42 +1,21 @@
 """Where the transitions for a measurement come from."""
 
-import itertools
 import math
 
 import numpy as np
 from tqdm.auto import tqdm
 
 from dopamine_memento.datasets.reading import Dataset
-from dopamine_memento.interfaces import Policy, State, Step
+from dopamine_memento.interfaces import State
 from dopamine_memento.interference.settings import Interference
 from dopamine_memento.messages import UserError
 from dopamine_memento.replay.ring import StepRing
-from dopamine_memento.training.checkpoints import Checkpoint
-from dopamine_memento.training.loop import train_rounds
+from dopamine_memento.store.checkpoints import Checkpoint
 from dopamine_memento.training.setup import Setup, Stream
 from dopamine_memento.training.stored_run import StoredRun
 
 # Few lanes, so that each plays far into its episodes.
 _LANES = 16
-# A dataset does not say how many start states its run had; by default that is at most 100.
-_MAX_OPENINGS = 1000
-
-
-class _Recorder:
-    """An `Actor` that stores what a fixed policy does."""
-
-    def __init__(self, policy: Policy, ring: StepRing) -> None:
-        self._policy = policy
-        self._ring = ring
-
-    def act(self, step: Step) -> np.ndarray:
-        return self._policy(step)
-
-    def learn(self) -> None:
-        """The policy is frozen."""
-
-    def observe(self, step: Step, rewards: np.ndarray) -> None:
-        self._ring.add(step, rewards)
 
 
 class StoredSources:
@@ -61,9 +40,9 @@ class StoredSources:
         spec, stack_size = self.setup.game.spec, self.setup.agent.stack_size
         dataset = Dataset(self.settings.dataset, spec)
         limit = min(self.settings.dataset_steps, dataset.num_steps or self.settings.dataset_steps)
-        ring = StepRing(
-            spec, stack_size, 1, limit + 1, _MAX_OPENINGS, sized_by="Interference.dataset_steps"
-        )
+        if self.setup.runner.context_fn and not self.settings.context_fn:
+            raise UserError("A dataset holds no contexts but scores. Bind Interference.context_fn.")
+        ring = StepRing(self.setup.agent.layout, 1, limit + 1, None, "Interference.dataset_steps")
         before = None
         for step in tqdm(
             dataset.steps(stack_size, limit), unit=" steps", leave=False, disable=None
@@ -85,24 +64,22 @@ class StoredSources:
     def restore_replay(self) -> None:
         self.run.directory.check_replay_remains()
         agent = self.setup.agent
-        agent.allocate(len(self.run.directory.start_state_paths()))
+        agent.allocate()
         self.checkpoint.fill(agent.experience)
         agent.set_state(self.checkpoint.state("agent"))
 
     def play(self) -> StepRing:
         setup, rounds = self.setup, math.ceil(self.settings.rollout_steps / _LANES)
-        starts = self.run.start_states(setup)
-        ring = StepRing(
-            setup.game.spec,
-            setup.agent.stack_size,
-            _LANES,
-            rounds + 1,
-            len(starts),
-            sized_by="Interference.rollout_steps",
+        ring = StepRing(setup.agent.layout, _LANES, rounds + 1, None, "Interference.rollout_steps")
+        policy, starts = (
+            setup.agent.policy(setup.seed(Stream.INTERFERENCE, 1)),
+            self.run.start_states(setup),
         )
-        recorder = _Recorder(setup.agent.policy(setup.seed(Stream.INTERFERENCE, 1)), ring)
         with setup.open_training_envs(_LANES) as envs:
-            ring.add(envs.restart(setup.seed(Stream.INTERFERENCE, 2), starts), np.zeros(_LANES))
-            for _ in itertools.islice(train_rounds(envs, recorder, setup.rewards), rounds):
-                pass
+            step = envs.restart(setup.seed(Stream.INTERFERENCE, 2), starts)
+            ring.add(step, np.zeros(_LANES))
+            while ring.rows.stop <= rounds:
+                envs.send(policy(step))
+                before, (step, _) = step, envs.receive()
+                ring.add(step, setup.rewards(before, step))
         return ring

@@ -3,8 +3,8 @@
 import shutil
 from pathlib import Path
 
-from dopamine_memento.training.inventory import EXPERIENCE
-from dopamine_memento.training.run_directory import RunDirectory, check_unclaimed
+from dopamine_memento.store.inventory import EXPERIENCE
+from dopamine_memento.store.run_directory import RunDirectory, check_unclaimed
 
 _MARK = ".fork"  # Tells a copy that was cut short from somebody's folder of the same name.
 # The parent's reports and measurements would not describe the copy for long.

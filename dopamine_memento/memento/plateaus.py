@@ -1,41 +1,35 @@
 """Keeps the plateau states of a run's latest episodes, so that any run can be a parent."""
 
-import collections
 from collections.abc import Sequence
-from pathlib import Path
+from typing import Any
 
-from dopamine_memento.envs import snapshots
 from dopamine_memento.interfaces import Episode, Snapshot, State
+from dopamine_memento.store import snapshots
+from dopamine_memento.training.hooks import Hook
 
 CHECKPOINT_PART = "plateaus"
-_KEPT_EPISODES = 100
+KEPT_EPISODES = 100
 
 
 def highest(candidates: Sequence[Snapshot]) -> Snapshot:
-    """Of equals, the latest episode's."""
-    return max(reversed(candidates), key=lambda snapshot: snapshot.score)
+    """By context, which is the score by default. Of equals, the latest episode's."""
+    return max(reversed(candidates), key=lambda snapshot: snapshot.context)
 
 
 def from_state(state: State) -> list[Snapshot]:
     return [Snapshot(**fields) for fields in state["snapshots"]]
 
 
-class PlateauTracker:
-    """A `Tracker`. It also keeps the highest of its plateaus in a snapshot file."""
+class PlateauKeeper(Hook):
+    """It also keeps the highest of its plateaus in a snapshot file."""
 
-    def __init__(self, best_path: Path) -> None:
-        self._best_path = best_path
-        self._plateaus: collections.deque[Snapshot] = collections.deque(maxlen=_KEPT_EPISODES)
+    def __init__(self) -> None:
+        self.state = {"snapshots": []}
 
-    def track(self, episodes: Sequence[Episode]) -> None:
-        self._plateaus.extend(episode.plateau for episode in episodes if episode.plateau)
+    def after_round(self, run: Any, episodes: Sequence[Episode]) -> None:
+        if new := [vars(episode.plateau) for episode in episodes if not episode.added_start]:
+            self.state["snapshots"] = [*self.state["snapshots"], *new][-KEPT_EPISODES:]
 
-    def end_iteration(self) -> None:
-        if self._plateaus:
-            snapshots.save(highest(self._plateaus), self._best_path)
-
-    def get_state(self) -> State:
-        return {"snapshots": [snapshots.to_state(snapshot) for snapshot in self._plateaus]}
-
-    def set_state(self, state: State) -> None:
-        self._plateaus = collections.deque(from_state(state), maxlen=_KEPT_EPISODES)
+    def after_iteration(self, run: Any, metrics: State) -> None:
+        if kept := from_state(self.state):
+            snapshots.save(highest(kept), run.directory.best_plateau)

@@ -36,8 +36,8 @@ def survivable(
     steps: Count = 50,
     trials: Count = 7,
 ) -> list[Snapshot]:
-    """The highest-scoring state from which the parent's game lasts `steps`, in most trials."""
-    for candidate in sorted(reversed(candidates), key=lambda snapshot: -snapshot.score):
+    """The highest state from which the parent's game lasts `steps`, in most of `trials`."""
+    for candidate in sorted(reversed(candidates), key=lambda snapshot: -snapshot.context):
         if sum(not episode.terminated for episode in play(candidate, trials, steps)) > trials / 2:
             return [candidate]
     raise UserError(

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Annotated
+from typing import Annotated, Any
 
 import flax.linen as nn
 import gin
@@ -15,7 +15,7 @@ from dopamine_memento import devices
 from dopamine_memento.interfaces import Count, Positive
 from dopamine_memento.messages import UserError
 from dopamine_memento.networks.convolutions import convolve_patches, in_pieces, max_pool
-from dopamine_memento.networks.layers import Initializer, linear
+from dopamine_memento.networks.layers import Initializer, Layer, linear
 
 TorsoFactory = Callable[..., nn.Module]
 
@@ -40,7 +40,7 @@ def to_input(stacks: jax.Array) -> jax.Array:
 
 
 class Torso(nn.Module):
-    """A subclass's `encode`, then a dense layer. `create_torso` sets the first four fields.
+    """A subclass's `encode`, then a dense layer. `create_torso` sets the first five fields.
 
     Dropout applies only in a call that is given a `dropout` random stream.
     """
@@ -49,6 +49,7 @@ class Torso(nn.Module):
     kernel_init: Initializer = XAVIER_UNIFORM
     dropout: float = 0.0
     noise_scale: float = 0.0  # Of the dense layer.
+    layer_norm: bool = False
     dense_units: Count = 256
 
     def encode(self, x: jax.Array) -> jax.Array:
@@ -61,11 +62,16 @@ class Torso(nn.Module):
         """Vectors in `joined`, such as the previous action, join before and after the layer."""
         x = jnp.concatenate([self.encode(x).reshape(len(x), -1), *joined], axis=-1)
         layer = linear(self.final_units(), self.kernel_init, self.noise_scale, noise)
-        x = self.drop(nn.relu(layer(x)))
+        x = self.drop(self.activation()(layer(x)))
         return jnp.concatenate([x, *joined], axis=-1)
 
     def final_units(self) -> int:
         return self.dense_units
+
+    def activation(self) -> Layer:
+        """A ReLU, after a new layer norm over the last axis if `layer_norm` is on."""
+        norm = nn.LayerNorm() if self.layer_norm else None
+        return lambda x: nn.relu(norm(x) if norm else x)
 
     def drop(self, x: jax.Array) -> jax.Array:
         """Whole channels of an image, or single units of a vector."""
@@ -85,9 +91,10 @@ class Torso(nn.Module):
         )
 
     def convolve(self, x: jax.Array, convs: Sequence[nn.Conv]) -> jax.Array:
-        """Each convolution in turn, with a ReLU after it."""
+        """Each convolution in turn, with an activation after it."""
         self.check_images(x)
-        return in_pieces(lambda x: functools.reduce(lambda x, f: nn.relu(f(x)), convs, x), x)
+        layers = [layer for conv in convs for layer in (conv, self.activation())]
+        return in_pieces(lambda x: functools.reduce(lambda x, layer: layer(x), layers, x), x)
 
     def check_images(self, x: jax.Array) -> None:
         if x.ndim != 4:
@@ -97,10 +104,11 @@ class Torso(nn.Module):
             )
 
     def dense(self, x: jax.Array, units: int) -> jax.Array:
-        return nn.relu(nn.Dense(units, kernel_init=self.kernel_init)(x.reshape(len(x), -1)))
+        layer = nn.Dense(units, kernel_init=self.kernel_init)
+        return self.activation()(layer(x.reshape(len(x), -1)))
 
 
-@gin.configurable(allowlist=["width"])
+@gin.configurable(allowlist=["width", "layer_norm"])
 def create_torso(
     network: TorsoFactory,
     kernel_init: Initializer,
@@ -108,27 +116,41 @@ def create_torso(
     joins_inputs: bool = False,
     noise_scale: float = 0.0,
     width: Positive = 1,
+    layer_norm: bool = False,
 ) -> nn.Module:
-    """`width` multiplies the filters of each convolution, or the units of an MLP."""
+    """Builds an agent's `network`.
+
+    Args:
+        width: Multiplies the filters of each convolution, or the units of an MLP.
+        layer_norm: Whether a layer norm comes before each ReLU.
+    """
     torso = network()
     if isinstance(torso, Torso):
-        return torso.clone(
-            width=width, kernel_init=kernel_init, dropout=dropout, noise_scale=noise_scale
-        )
-    if width != 1 or dropout or joins_inputs or noise_scale:
+        chosen: dict[str, Any] = {"width": width, "dropout": dropout, "noise_scale": noise_scale}
+        chosen["layer_norm"] = layer_norm or torso.layer_norm
+        return torso.clone(kernel_init=kernel_init, **chosen)
+    if width != 1 or layer_norm or dropout or joins_inputs or noise_scale:
         raise UserError(
-            "create_torso.width, AuxiliaryPhase.dropout, PPOAgent.previous_action and noise_scale "
-            f"need a network that is a subclass of Torso, which {type(torso).__name__} is not."
+            "create_torso's bindings, AuxiliaryPhase.dropout, PPOAgent.previous_action and "
+            f"noise_scale need a subclass of Torso, which {type(torso).__name__} is not."
         )
     return torso
 
 
-_SET_BY_THE_AGENT = ["width", "kernel_init", "dropout", "noise_scale", "name", "parent"]
+_SET_BY_THE_AGENT = [
+    "width",
+    "kernel_init",
+    "dropout",
+    "noise_scale",
+    "layer_norm",
+    "name",
+    "parent",
+]
 
 
 @gin.configurable(denylist=_SET_BY_THE_AGENT)
 class NatureTorso(Torso):
-    """Mnih et al. (2015), with Dopamine's SAME padding."""
+    """Mnih et al. (2015), with Dopamine's SAME padding. `dense_units` sizes its last layer."""
 
     dense_units: Count = 512
 
@@ -139,7 +161,10 @@ class NatureTorso(Torso):
 
 @gin.configurable(denylist=_SET_BY_THE_AGENT)
 class SmallTorso(Torso):
-    """The data-efficient network of van Hasselt et al. (2019), which trains on two cores."""
+    """The data-efficient network of van Hasselt et al. (2019), which trains on two cores.
+
+    `dense_units` sizes its last layer.
+    """
 
     def encode(self, x: jax.Array) -> jax.Array:
         return self.convolve(x, [self.conv(filters, 5, 5, as_patches=True) for filters in (32, 64)])
@@ -147,7 +172,10 @@ class SmallTorso(Torso):
 
 @gin.configurable(denylist=_SET_BY_THE_AGENT)
 class ImpalaTorso(Torso):
-    """Espeholt et al. (2018): each stage is a convolution, a max-pool and two residual blocks."""
+    """Espeholt et al. (2018): each stage is a convolution, a max-pool and two residual blocks.
+
+    `filters` has an entry for each stage, and `dense_units` sizes the last layer.
+    """
 
     filters: Sequence[Count] = (16, 32, 32)
 
@@ -156,13 +184,15 @@ class ImpalaTorso(Torso):
         for filters in self.filters:
             x = self.drop(max_pool(self.conv(filters, 3)(x)))
             for _ in range(2):
-                hidden = self.conv(filters, 3)(nn.relu(x))
-                x += self.conv(filters, 3)(nn.relu(hidden))
-        return nn.relu(x)
+                hidden = self.conv(filters, 3)(self.activation()(x))
+                x += self.conv(filters, 3)(self.activation()(hidden))
+        return self.activation()(x)
 
 
 @gin.configurable(denylist=[*_SET_BY_THE_AGENT, "dense_units"])
 class MLPTorso(Torso):
+    """Dense layers, with an entry of `hidden_units` for each."""
+
     hidden_units: Annotated[Sequence[Count], MinLen(1)] = (128, 128)
 
     def encode(self, x: jax.Array) -> jax.Array:

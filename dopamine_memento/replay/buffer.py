@@ -1,5 +1,6 @@
-"""The replay buffer: a ring of steps, read as n-step transitions through a sampler."""
+"""The replay buffer: a ring of steps, and a sampler that picks among them."""
 
+import functools
 import math
 from typing import Annotated
 
@@ -7,8 +8,8 @@ import gin
 import numpy as np
 from annotated_types import Ge, Le
 
-from dopamine_memento.interfaces import BatchSize, EnvSpec, State, Step
-from dopamine_memento.replay.ring import StepRing, Transitions
+from dopamine_memento.interfaces import BatchSize, State, Step
+from dopamine_memento.replay.ring import StepLayout, StepRing
 from dopamine_memento.replay.samplers import SamplerFactory
 from dopamine_memento.replay.tally import ScoreTally
 
@@ -19,17 +20,18 @@ class ReplayBuffer:
 
     A step can be sampled once `horizon` more rounds have come in. An episode's final frame takes
     a slot, but is never sampled.
-    """
 
-    ring: StepRing
+    Args:
+        max_capacity: The steps that can be sampled.
+        batch_size: The transitions in an update.
+        frames_on_device: Whether the accelerator keeps the frames too; by default, if they fit.
+    """
 
     def __init__(
         self,
-        spec: EnvSpec,
-        stack_size: int,
+        layout: StepLayout,
         num_lanes: int,
         horizon: int,
-        gamma: float,
         create_sampler: SamplerFactory,
         rng: np.random.Generator,
         max_capacity: Annotated[int, Ge(1), Le(500_000_000)] = 1_000_000,
@@ -37,42 +39,33 @@ class ReplayBuffer:
         frames_on_device: bool | None = None,
     ) -> None:
         self.batch_size = batch_size
-        self._spec = spec
-        self._stack_size = stack_size
-        self._num_lanes = num_lanes
         self._horizon = horizon
-        self._gamma = gamma
-        self._frames_on_device = frames_on_device
         self._sampled_rows = math.ceil(max_capacity / num_lanes)
-        self._num_rows = self._sampled_rows + horizon + stack_size - 1
+        num_rows = self._sampled_rows + horizon + layout.stack_size - 1
+        self._create_ring = functools.partial(
+            StepRing, layout, num_lanes, num_rows, frames_on_device, "ReplayBuffer.max_capacity"
+        )
         self._sampled = ScoreTally()
-        self.num_slots = self._num_rows * num_lanes
+        self.num_slots = num_rows * num_lanes
         self.sampler = create_sampler(self.num_slots, rng)
         self.sampler.check_capacity(max_capacity)
 
-    def allocate(self, num_start_states: int = 0) -> None:
-        self.ring = StepRing(
-            self._spec,
-            self._stack_size,
-            self._num_lanes,
-            self._num_rows,
-            num_start_states,
-            self._frames_on_device,
-            sized_by="ReplayBuffer.max_capacity",
-        )
+    def allocate(self) -> StepRing:
+        self.ring = self.sampler.steps = self._create_ring()
+        return self.ring
 
     @property
     def can_sample(self) -> bool:
         return self.sampler.masses.total > 0
 
-    def add(self, step: Step, learning_rewards: np.ndarray) -> None:
+    def add(self, step: Step, learning_rewards: np.ndarray, extras: State | None = None) -> None:
         ring = self.ring
-        ring.add(step, learning_rewards)
+        ring.add(step, learning_rewards, extras)
         window = self._window()
         if not window:
             return
         ids = ring.ids(window[-1:])
-        masses = ring.leads_on(ids) * self.sampler.new_mass()
+        masses = ring.has_action(ids) * self.sampler.new_masses(ids % ring.num_slots)
         if window.start > 0:
             expired = ring.ids(range(window.start - 1, window.start))
             ids, masses = np.append(ids, expired), np.append(masses, np.zeros(len(expired)))
@@ -85,25 +78,21 @@ class ReplayBuffer:
     def sample(self, num_batches: int) -> tuple[np.ndarray, np.ndarray]:
         """Ids of transitions, and the weights of their losses: both [num_batches, batch_size]."""
         slots, weights = self.sampler.sample(num_batches, self.batch_size)
-        oldest = self._window().start * self._num_lanes
+        oldest = self._window().start * self.ring.num_lanes
         ids = oldest + (slots - oldest) % self.ring.num_slots
-        self._sampled.add(self.ring.read("score", ids))
+        self._sampled.add(self.ring.read("context", ids))
         return ids, weights
 
     def pop_sampling(self) -> State:
-        """By score: the transitions sampled since the last call, and those stored now."""
+        """By context: the transitions sampled since the last call, and those stored now."""
         stored = ScoreTally()
-        stored.add(self.ring.read("score", self.transition_ids()))
+        stored.add(self.ring.read("context", self.transition_ids()))
         sampled, self._sampled = self._sampled, ScoreTally()
         return {"sampled": sampled.pairs(), "stored": stored.pairs()}
 
-    def transitions(self, ids: np.ndarray, ring: StepRing | None = None) -> Transitions:
-        """With this buffer's horizon and discount, from its own ring or another."""
-        return (ring or self.ring).transitions(ids, self._horizon, self._gamma)
-
     def report_losses(self, ids: np.ndarray, losses: np.ndarray) -> None:
         """Losses come late, so those of transitions that have left the buffer are dropped."""
-        held = ids >= self._window().start * self._num_lanes
+        held = ids >= self._window().start * self.ring.num_lanes
         self.sampler.update(ids[held] % self.ring.num_slots, losses[held])
 
     def get_state(self) -> State:

@@ -5,16 +5,21 @@ from collections.abc import Callable
 import gin
 import numpy as np
 
-from dopamine_memento.interfaces import Count, NonNegative, State
+from dopamine_memento.interfaces import Count, NonNegative, State, Tree
 from dopamine_memento.messages import UserError
+from dopamine_memento.replay.ring import StepRing
 from dopamine_memento.replay.sum_tree import SumTree
 
 
 class UniformSampler:
     """Draws slots in proportion to their mass, which is 1 for every transition.
 
-    Subclass it for another scheme, and override `new_mass`, `sample` or `update`.
+    Subclass it for another scheme, and override `new_masses`, `sample` or `update`.
+    `self.steps.read("context", slots)` reads the stored steps. Checkpoints save `self.state`.
     """
+
+    steps: StepRing
+    state: Tree = None
 
     def __init__(self, num_slots: int, rng: np.random.Generator) -> None:
         self.masses = SumTree(num_slots)
@@ -26,6 +31,10 @@ class UniformSampler:
     def new_mass(self) -> float:
         return 1.0
 
+    def new_masses(self, slots: np.ndarray) -> np.ndarray | float:
+        """Of the steps that have just become transitions; by default, `new_mass` for all."""
+        return self.new_mass()
+
     def sample(self, num_batches: int, batch_size: int) -> tuple[np.ndarray, np.ndarray]:
         """Slots, and the weights of their losses: both [num_batches, batch_size]."""
         slots = self.masses.find(self.rng.random((num_batches, batch_size)))
@@ -35,11 +44,13 @@ class UniformSampler:
         """Hears the losses of sampled slots that are still in the buffer."""
 
     def get_state(self) -> State:
-        return {"masses": self.masses.leaves.copy(), "rng": self.rng.bit_generator.state}
+        masses = self.masses.leaves.copy()
+        return {"masses": masses, "rng": self.rng.bit_generator.state, "own": self.state}
 
     def set_state(self, state: State) -> None:
         self.masses.set(np.arange(len(state["masses"])), state["masses"])
         self.rng.bit_generator.state = state["rng"]
+        self.state = state.get("own", self.state)
 
 
 SamplerFactory = Callable[[int, np.random.Generator], UniformSampler]
@@ -47,7 +58,12 @@ SamplerFactory = Callable[[int, np.random.Generator], UniformSampler]
 
 @gin.configurable(allowlist=["priority_exponent", "max_capacity"])
 class PrioritizedSamplingDistribution(UniformSampler):
-    """Prioritised replay (Schaul et al. 2016) with Dopamine's constants."""
+    """Prioritised replay (Schaul et al. 2016) with Dopamine's constants.
+
+    Args:
+        priority_exponent: A transition is drawn in proportion to this power of its priority.
+        max_capacity: Dopamine's files set this. It must be at least the buffer's.
+    """
 
     def __init__(
         self,
@@ -89,3 +105,9 @@ class PrioritizedSamplingDistribution(UniformSampler):
     def set_state(self, state: State) -> None:
         super().set_state(state)
         self._highest_mass = state["highest_mass"]
+
+
+BY_NAME: dict[Tree, Tree] = {
+    "uniform": UniformSampler,
+    "prioritized": PrioritizedSamplingDistribution,
+}

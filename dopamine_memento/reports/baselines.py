@@ -2,7 +2,7 @@
 
 import pandas as pd
 
-from dopamine_memento import storage
+from dopamine_memento.store import storage
 
 
 def load_baselines() -> pd.DataFrame:

@@ -7,14 +7,14 @@ from pathlib import Path
 import jinja2
 import pandas as pd
 
-from dopamine_memento import storage
 from dopamine_memento.interfaces import State
 from dopamine_memento.reports import contents
 from dopamine_memento.reports.comparisons import compare
 from dopamine_memento.reports.figures.style import NothingToDrawError
 from dopamine_memento.reports.normalised import GameGroups, check_groups
 from dopamine_memento.reports.study import Study
-from dopamine_memento.training.run_directory import check_unclaimed, check_writable
+from dopamine_memento.store import storage
+from dopamine_memento.store.run_directory import check_unclaimed, check_writable
 
 PAGE = "report.html"
 _FILES = "report_files"

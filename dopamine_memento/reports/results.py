@@ -8,12 +8,11 @@ from pathlib import Path
 
 import pandas as pd
 
-from dopamine_memento.envs import snapshots
 from dopamine_memento.interfaces import Snapshot, State
 from dopamine_memento.reports import statistics
-from dopamine_memento.training import records
-from dopamine_memento.training.log_reading import final_score, read_metrics
-from dopamine_memento.training.run_directory import ExperimentLayout, RunDirectory
+from dopamine_memento.store import records, snapshots
+from dopamine_memento.store.log_reading import final_score, read_metrics
+from dopamine_memento.store.run_directory import ExperimentLayout, RunDirectory
 
 # Present in every table of metrics, even one without rows.
 _COLUMNS = ["iteration", "agent_steps", "frames"]
@@ -33,8 +32,7 @@ class Run:
         table[_COLUMNS] = table.reindex(columns=_COLUMNS).astype(float)
         self.version = [self.manifest["id"], rows[-1]["agent_steps"] if rows else 0]
         self.ended_by: str | None = rows[-1].get("ended_by") if rows else None
-        is_whole = len(rows) >= self.manifest["num_iterations"] or bool(self.ended_by)
-        self.finished: bool = self.manifest["finished"] and is_whole
+        self.finished = self.directory.is_finished
         # The competition judges the final policy on evaluation levels.
         on_procgen = self.manifest["suite"] == "procgen"
         self.judged_on_evaluation = on_procgen and bool(table["eval_average_return"].notna().any())

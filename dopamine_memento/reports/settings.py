@@ -5,9 +5,9 @@ import functools
 import re
 from collections.abc import Callable, Sequence
 
+from dopamine_memento.config import setting_kinds
+from dopamine_memento.config.setting_kinds import STEP_BUDGET, TIME_BUDGET
 from dopamine_memento.reports.results import Run
-from dopamine_memento.training import setting_kinds
-from dopamine_memento.training.setting_kinds import STEP_BUDGET, TIME_BUDGET
 
 Settings = dict[str, str]
 

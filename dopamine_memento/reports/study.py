@@ -11,7 +11,7 @@ from dopamine_memento.interfaces import State
 from dopamine_memento.messages import UserError
 from dopamine_memento.reports.results import ExperimentResult, Run
 from dopamine_memento.reports.settings import variant_settings
-from dopamine_memento.training.run_directory import ExperimentLayout, RunDirectory, SweepLayout
+from dopamine_memento.store.run_directory import ExperimentLayout, RunDirectory, SweepLayout
 
 _MAX_SETTINGS_IN_LABEL = 3
 

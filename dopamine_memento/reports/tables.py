@@ -7,7 +7,7 @@ import pandas as pd
 
 from dopamine_memento.messages import UserError
 from dopamine_memento.reports.study import Study
-from dopamine_memento.training.log_reading import read_rows
+from dopamine_memento.store.log_reading import read_rows
 
 
 def load_results(

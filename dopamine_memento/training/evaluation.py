@@ -4,7 +4,8 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from dopamine_memento.interfaces import IDLE, Episode, Policy, Snapshot, Step, VectorEnv
+from dopamine_memento.envs.pool import EnvPool
+from dopamine_memento.interfaces import IDLE, Episode, Policy, Snapshot, Step
 
 PolicyFactory = Callable[[Sequence[int]], Policy]
 # Sees each round's step and the episodes that it finished.
@@ -12,7 +13,7 @@ Watcher = Callable[[Step, Sequence[Episode]], None]
 
 
 def play_rounds(
-    envs: VectorEnv,
+    envs: EnvPool,
     create_policy: PolicyFactory,
     seed: Sequence[int],
     start_states: Sequence[Snapshot],
@@ -38,7 +39,7 @@ def play_rounds(
 
 
 def play_episodes(
-    envs: VectorEnv,
+    envs: EnvPool,
     create_policy: PolicyFactory,
     seed: Sequence[int],
     start_states: Sequence[Snapshot],

@@ -5,8 +5,8 @@ import math
 from typing import Self
 
 from dopamine_memento.interfaces import State
-from dopamine_memento.training.checkpoints import Checkpoint
-from dopamine_memento.training.setup import RunSettings
+from dopamine_memento.store.checkpoints import Checkpoint
+from dopamine_memento.training.runner import Runner
 
 
 @dataclasses.dataclass
@@ -24,24 +24,22 @@ class Progress:
     def at(cls, checkpoint: Checkpoint) -> Self:
         return cls(**checkpoint.state("progress"))
 
-    def ended_by(self, settings: RunSettings) -> str | None:
+    def ended_by(self, runner: Runner) -> str | None:
         """Why no more steps may be taken, if so."""
         if self.check_passed:
             return "learning_check"
         # A round takes at most one step a lane.
-        if self.steps + settings.num_envs > (settings.step_budget or math.inf):
+        if self.steps + runner.num_envs > (runner.step_budget or math.inf):
             return "step_budget"
-        if self.seconds >= (settings.time_budget_seconds or math.inf):
+        if self.seconds >= (runner.time_budget_seconds or math.inf):
             return "time_budget"
-        return "num_iterations" if self.steps >= settings.planned_steps else None
+        return "num_iterations" if self.steps >= runner.planned_steps else None
 
     @property
     def last_iteration(self) -> int:
         """The one in which the newest step was taken."""
         return self.iterations if self.steps > self.first_step else max(0, self.iterations - 1)
 
-    def is_longer_than(self, settings: RunSettings) -> bool:
-        longest = min(
-            settings.planned_steps + settings.num_envs - 1, settings.step_budget or math.inf
-        )
+    def is_longer_than(self, runner: Runner) -> bool:
+        longest = min(runner.planned_steps + runner.num_envs - 1, runner.step_budget or math.inf)
         return self.steps > longest

@@ -7,27 +7,29 @@ from pathlib import Path
 
 import gin
 
-from dopamine_memento.envs import snapshots
+from dopamine_memento.config import gin_files
+from dopamine_memento.config.configuration import Config
+from dopamine_memento.config.setting_kinds import RESUMABLE
 from dopamine_memento.envs.atari import plain_game_name
+from dopamine_memento.envs.snapshots import verify_snapshots
 from dopamine_memento.interfaces import Snapshot, State
 from dopamine_memento.messages import UserError
-from dopamine_memento.training import gin_files
-from dopamine_memento.training.checkpoints import Checkpoint, Checkpoints
-from dopamine_memento.training.config import Config
-from dopamine_memento.training.log_reading import read_metrics
+from dopamine_memento.store import snapshots
+from dopamine_memento.store.checkpoints import Checkpoint, Checkpoints
+from dopamine_memento.store.log_reading import read_metrics
+from dopamine_memento.store.run_directory import RunDirectory
 from dopamine_memento.training.progress import Progress
-from dopamine_memento.training.run_directory import RunDirectory
-from dopamine_memento.training.setting_kinds import RESUMABLE
-from dopamine_memento.training.setup import RunSettings, Setup, create_runner
+from dopamine_memento.training.runner import Runner, create_runner
+from dopamine_memento.training.setup import Setup
 
 
-def settings_of(config: Config) -> RunSettings:
+def settings_of(config: Config) -> Runner:
     with config.active():
         return create_runner()
 
 
 def stored_config(path: Path, run: RunDirectory) -> Config:
-    config = Config().add(gin_files.parse_stored(path.absolute(), _was_written_here(path, run)))
+    config = Config().add(gin_files.parse_stored(path.absolute(), "", _was_written_here(path, run)))
     # Format 1 took a name such as BreakoutNoFrameskip-v4 for the plain game.
     name = config.get(binding := "create_atari_environment.game_name")
     return config.set({binding: plain_game_name(name)}) if isinstance(name, str) else config
@@ -75,22 +77,20 @@ class StoredRun:
 
     def check_logs(self) -> None:
         """They must be intact. Only a run killed before its first checkpoint may begin again."""
-        has_gone_on = len(self.metrics()) > 1 or self.manifest["finished"]
+        has_gone_on = len(self.metrics()) > 1 or self.directory.is_finished
         if has_gone_on and not self.checkpoints.paths():
             raise UserError(f"{self.directory.path} has logs, but its checkpoints are missing.")
 
-    def is_longer_than(self, settings: RunSettings) -> bool:
+    def is_longer_than(self, settings: Runner) -> bool:
         return bool(self.checkpoints.paths()) and self.progress().is_longer_than(settings)
 
     def check_not_longer_than(self, config: Config) -> None:
         if self.is_longer_than(settings_of(config)):
             raise UserError(f"{self.directory.path} has already trained for longer than is asked.")
 
-    def is_finished(self, settings: RunSettings) -> bool:
-        """Whether it has reached its end, and logged its last iteration."""
-        progress = self.progress()
-        logged = [row["agent_steps"] for row in self.metrics()[-1:]]
-        return progress.ended_by(settings) is not None and logged == [progress.steps]
+    def is_finished(self, settings: Runner) -> bool:
+        """Whether it has finished, and these settings would take it no further."""
+        return self.directory.is_finished and self.progress().ended_by(settings) is not None
 
     def metrics(self) -> list[State]:
         return read_metrics(self.directory)
@@ -100,16 +100,11 @@ class StoredRun:
 
     def start_states(self, setup: Setup) -> list[Snapshot]:
         stored = [snapshots.load(path) for path in self.directory.start_state_paths()]
-        return snapshots.verify(stored, setup.game, setup.agent.stack_size)
+        return verify_snapshots(stored, setup.game, setup.agent.stack_size)
 
     @contextlib.contextmanager
-    def restored(self, config: Config | None = None) -> Iterator[tuple[Setup, Checkpoint]]:
-        """The run's parts with their newest weights, built by its configuration or by `config`."""
-
-        def load(checkpoint: Checkpoint) -> Checkpoint:
-            setup.weights = checkpoint.weights(setup.weights)
-            return checkpoint
-
+    def built(self, config: Config | None = None) -> Iterator[Setup]:
+        """The run's parts, built by its configuration or by `config`, which is then active."""
         with (config or self.config()).active():
             setup = Setup(self.stage)
             if self.stage:
@@ -119,4 +114,15 @@ class StoredRun:
                     f"{self.directory.path} was trained on {self.manifest['game']}, "
                     f"not on {setup.game.spec.game}."
                 )
+            yield setup
+
+    @contextlib.contextmanager
+    def restored(self, config: Config | None = None) -> Iterator[tuple[Setup, Checkpoint]]:
+        """The same, with their newest weights."""
+
+        def load(checkpoint: Checkpoint) -> Checkpoint:
+            setup.weights = checkpoint.weights(setup.weight_shapes)
+            return checkpoint
+
+        with self.built(config) as setup:
             yield setup, self.checkpoints.read_newest(load)

@@ -9,7 +9,8 @@ import imageio_ffmpeg
 import numpy as np
 
 from dopamine_memento.envs.pictures import to_picture
-from dopamine_memento.interfaces import Episode, Step, VectorEnv
+from dopamine_memento.envs.pool import EnvPool
+from dopamine_memento.interfaces import Episode, Step
 from dopamine_memento.messages import UserError
 
 # Atari's 60 frames a second at four a step, which is also Procgen's rate.
@@ -20,7 +21,7 @@ _MIN_HEIGHT = 400
 class VideoRecorder:
     """A `Watcher` that records the first episode of the first lane."""
 
-    def __init__(self, envs: VectorEnv, path: Path) -> None:
+    def __init__(self, envs: EnvPool, path: Path) -> None:
         self._envs = envs
         self._path = path.absolute()  # So that ffmpeg cannot take it for an option or a URL.
         self._writer: Generator[None, Any, None] | None = None

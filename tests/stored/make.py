@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 
 import dopamine_memento as dm
-from dopamine_memento.storage import FORMAT_VERSION
+from dopamine_memento.store.storage import FORMAT_VERSION
 from tests.helpers import SMALL_RAINBOW, TINY_ATARI, policy_bindings
 
 TINIER = [

@@ -11,7 +11,7 @@ from matplotlib.lines import Line2D
 
 from dopamine_memento.reports.figures import style
 from dopamine_memento.reports.results import Run
-from dopamine_memento.training.log_reading import read_rows
+from dopamine_memento.store.log_reading import read_rows
 
 _MAX_ANNOTATED_CONTEXTS = 10
 _SAMPLING_CONTEXTS = 6

@@ -1,0 +1,249 @@
+"""What all agents share. A subclass is an algorithm: settings, then pure functions."""
+
+import abc
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from dopamine_memento import devices, machine
+from dopamine_memento.agents.averages import Averages
+from dopamine_memento.agents.frozen import FrozenProblem, Sources
+from dopamine_memento.agents.optimizers import Optimizer, create_optimizer
+from dopamine_memento.interfaces import EnvSpec, StackSize, State, Step, Tree
+from dopamine_memento.losses.terms import BoundTerms, LossTerm
+from dopamine_memento.messages import UserError, suggest
+from dopamine_memento.networks import torsos
+from dopamine_memento.networks.heads import Head, linear_head
+from dopamine_memento.networks.inputs import Inputs, Outputs
+from dopamine_memento.replay.compiling import compile_on_batch
+from dopamine_memento.replay.frames import look_up, mirror_of
+from dopamine_memento.replay.ring import StepLayout, StepRing
+
+
+@dataclasses.dataclass(frozen=True)
+class RunSpec:
+    """What an agent is told of its run. The last four are bindings of `create_agent`."""
+
+    spec: EnvSpec
+    num_lanes: int
+    seed: Sequence[int]
+    has_context: bool = False
+    skip_exploration: bool = False
+    debug: bool = False
+    head: Head = linear_head
+    loss_terms: Sequence[Callable[[], LossTerm]] = ()
+    stored_outputs: Sequence[str] = ()
+
+
+class Weights(NamedTuple):
+    params: Tree
+    optimizer: optax.OptState
+    target: Tree = None  # The parameters of the target network, if there is one.
+
+
+@dataclasses.dataclass(eq=False)
+class Agent(abc.ABC):
+    """A learner on many lanes.
+
+    Args:
+        network: The torso: a Flax module from a batch of frames to features.
+        stack_size: How many of the newest frames the network sees.
+        optimizer: 'adam' or 'rmsprop', which `create_optimizer` sets up, or a @reference to a
+            function that returns any Optax optimiser.
+    """
+
+    run: RunSpec
+    network: torsos.TorsoFactory = torsos.NatureTorso
+    stack_size: StackSize = 4
+    optimizer: Optimizer = "adam"
+
+    def __post_init__(self) -> None:
+        self.spec = self.run.spec
+        self.model = self.create_model()
+        self.optax_optimizer = self.create_optimizer()
+        self.loss_terms: list[LossTerm] = []
+        self.updates = 0
+        self.averages = Averages()
+        # Learned on the host, but saved and inherited with the weights.
+        self.reward_moments: np.ndarray | None = None
+        self._extras: State = {}
+        self._first_key, self._init = jax.random.key(self.rng.integers(2**31)), jax.jit(self.init)
+        self._act = compile_on_batch(self.act)
+        self.weight_shapes: Weights = self._init.eval_shape(self._first_key)
+        sizes = (math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(self.weight_shapes))
+        machine.check_memory("The network", sum(sizes), "create_torso.width, or its units")
+        self.layout = StepLayout(
+            self.spec, self.stack_size, self.run.has_context, self._extra_shapes()
+        )
+
+    # The algorithm. Its functions of arrays are pure.
+
+    @abc.abstractmethod
+    def create_model(self) -> nn.Module:
+        """A Flax module from `Inputs` to `Outputs`."""
+
+    def create_optimizer(self) -> optax.GradientTransformation:
+        return create_optimizer(self.optimizer)
+
+    def init(self, key: jax.Array) -> Weights:
+        params = self.model.init(key, self.blank_inputs())
+        return Weights(params, self.optax_optimizer.init(params))
+
+    def apply(self, params: Tree, inputs: Inputs, **rngs: jax.Array) -> Outputs:
+        outputs: Tree = self.model.apply(params, inputs, rngs=rngs)
+        return outputs
+
+    def act(self, params: Tree, inputs: Inputs) -> Outputs:
+        """The outputs from which `choose` picks actions."""
+        return self.apply(params, inputs)
+
+    @abc.abstractmethod
+    def losses(self, params: Tree, batch: Tree) -> jax.Array:
+        """Each example's loss against its fixed target, zero at a perfect fit: for the matrix."""
+
+    @abc.abstractmethod
+    def update(self, weights: Weights, batch: Tree, states: Tree = None) -> tuple[Weights, Tree]:
+        """One gradient step, and its statistics. `states` are those of the loss terms."""
+
+    def bind_terms(self, seed: Tree, states: Tree = None) -> BoundTerms:
+        return BoundTerms(self, zip(self.loss_terms, states or self.term_states, strict=True), seed)
+
+    def descend(
+        self, weights: Weights, objective: Callable[[Tree], tuple[jax.Array, Tree]]
+    ) -> tuple[Weights, Tree, Tree]:
+        """A step down `objective(params) -> (loss, extras)`. Also returns gradients and extras."""
+        gradients, extras = jax.grad(objective, has_aux=True)(weights.params)
+        steps, state = self.optax_optimizer.update(gradients, weights.optimizer, weights.params)
+        params = optax.apply_updates(weights.params, steps)
+        return weights._replace(params=params, optimizer=state), gradients, extras
+
+    def blank_memory(self, num_lanes: int) -> np.ndarray | None:
+        """What a recurrent network remembers at the start."""
+        return None
+
+    def blank_inputs(self) -> Inputs:
+        frames = jnp.zeros((1, self.stack_size, *self.spec.frame_shape), self.spec.frame_dtype)
+        return Inputs(
+            frames, jnp.zeros(1), jnp.zeros(1, int), jnp.ones(1, bool), self.blank_memory(1)
+        )
+
+    # Choosing actions, on the host.
+
+    @abc.abstractmethod
+    def draw(self, rng: np.random.Generator, num_lanes: int) -> np.ndarray:
+        """Each lane's randomness for one step of evaluation."""
+
+    @abc.abstractmethod
+    def choose(self, outputs: Outputs, drawn: np.ndarray) -> np.ndarray: ...
+
+    def outputs_for(self, params: Tree, inputs: Inputs) -> Outputs:
+        """`act`, compiled."""
+        return self._act(params, inputs)
+
+    def policy(self, seed: Sequence[int]) -> "FrozenPolicy":
+        return FrozenPolicy(self, devices.copy(self.weights.params), seed)
+
+    # Training, on the host. `ReplayAgent` and `RolloutAgent` provide these.
+
+    @functools.cached_property
+    def rng(self) -> np.random.Generator:
+        """All of an agent's randomness comes from the host, so that this is all to save."""
+        return np.random.default_rng(self.run.seed)
+
+    @functools.cached_property
+    def weights(self) -> Weights:
+        return self._init(self._first_key)
+
+    @property
+    def term_states(self) -> list[Tree]:
+        return [term.state for term in self.loss_terms]
+
+    @property
+    @abc.abstractmethod
+    def first_update(self) -> tuple[int, str]:
+        """After how many steps it comes, and the bindings that decide that."""
+
+    @property
+    @abc.abstractmethod
+    def experience_steps(self) -> int:
+        """How many steps `experience` will hold."""
+
+    @abc.abstractmethod
+    def allocate(self) -> None:
+        """Creates `experience`, which evaluation alone does not need."""
+        self.experience: StepRing
+
+    @abc.abstractmethod
+    def select_actions(self, step: Step) -> np.ndarray: ...
+
+    def learn(self) -> None:  # noqa: B027
+        """Does the work that may go on while the lanes move."""
+
+    @abc.abstractmethod
+    def observe(self, step: Step, rewards: np.ndarray) -> None:
+        """Takes in a step, with the transformed rewards that led to it."""
+
+    @abc.abstractmethod
+    def frozen_problem(self, sources: Sources) -> FrozenProblem:
+        """The supervised problem on which interference is measured."""
+
+    def sample_inputs(self, count: int, rng: np.random.Generator) -> Inputs:
+        """Stored steps, drawn uniformly, each with a blank memory."""
+        ring = self.experience
+        rows = ring.rows[min(self.stack_size, len(ring.rows)) - 1 :]
+        ids = rng.integers(rows.start * ring.num_lanes, rows.stop * ring.num_lanes, count)
+        inputs = ring.inputs(ids)._replace(memory=self.blank_memory(count))
+        return look_up(inputs, mirror_of(inputs))
+
+    def pop_summary(self) -> State:
+        """Statistics since the last call."""
+        return self.averages.pop()
+
+    def get_state(self) -> State:
+        """All but `weights` and the rows of `experience`."""
+        terms = jax.device_get(self.term_states)
+        return {"updates": self.updates, "rng": self.rng.bit_generator.state, "terms": terms}
+
+    def set_state(self, state: State) -> None:
+        self.updates, self.rng.bit_generator.state = state["updates"], state["rng"]
+        for term, saved in zip(self.loss_terms, state.get("terms", ()), strict=False):
+            vars(term)["state"] = saved
+
+    def _training_outputs(self, inputs: Inputs) -> Outputs:
+        """Also notes the extras that the next stored step takes with it."""
+        outputs = self._act(self.weights.params, inputs)
+        self._extras = {name: outputs[name] for name in self.layout.extras}
+        return outputs
+
+    def _extra_shapes(self) -> dict[str, jax.ShapeDtypeStruct]:
+        if not (names := self.run.stored_outputs):
+            return {}
+        outputs = jax.eval_shape(self.act, self.weight_shapes.params, self.blank_inputs())
+        for name in set(names) - set(outputs):
+            problem = f"create_agent.stored_outputs: the network has no output {name!r}."
+            raise UserError(problem + suggest(name, outputs))
+        return {x: jax.ShapeDtypeStruct(outputs[x].shape[1:], outputs[x].dtype) for x in names}
+
+
+class FrozenPolicy:
+    """Acts as the agent does in evaluation, from a `Step` of lanes to their actions."""
+
+    def __init__(self, agent: Agent, params: Tree, seed: Sequence[int], lanes: int = 0) -> None:
+        """Given fewer than `lanes`, it draws the randomness that the first of those would get."""
+        self.outputs = Outputs()
+        self._agent, self._params, self._lanes = agent, params, lanes
+        self._rng = np.random.default_rng(seed)
+
+    def __call__(self, step: Step) -> np.ndarray:
+        agent, count = self._agent, len(step.observation)
+        memory = self.outputs.get("memory") if self.outputs else agent.blank_memory(count)
+        self.outputs = agent.outputs_for(self._params, Inputs.of(step, memory))
+        return agent.choose(self.outputs, agent.draw(self._rng, max(count, self._lanes))[:count])

@@ -1,0 +1,192 @@
+"""What on-policy agents share: a rollout from all lanes, and epochs over its minibatches."""
+
+import abc
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import ClassVar
+
+import jax
+import numpy as np
+
+from dopamine_memento import devices
+from dopamine_memento.agents.agent import Agent
+from dopamine_memento.agents.frozen import FrozenProblem, Sources
+from dopamine_memento.interfaces import Count, Fraction, SmallCount, State, Stateful, Step, Tree
+from dopamine_memento.messages import UserError
+from dopamine_memento.networks.inputs import Inputs, Outputs
+from dopamine_memento.replay.compiling import compile_block, compile_on_batch
+from dopamine_memento.replay.ring import StepRing
+from dopamine_memento.replay.rollouts import Minibatch, Rollout, predict_in_order, shuffled_blocks
+
+
+@dataclasses.dataclass(eq=False)
+class RolloutAgent(Agent):
+    """It learns before it acts again, so each rollout comes from a single policy.
+
+    Args:
+        rollout_steps: The steps of each lane in a rollout.
+        minibatch_size: The steps in an update.
+        num_epochs: The passes over each rollout.
+        gamma: The discount.
+        frames_on_device: Whether the accelerator keeps the frames too; by default, if they fit.
+    """
+
+    rollout_steps: SmallCount = 256
+    minibatch_size: Count = 2048
+    num_epochs: Count = 3
+    gamma: Fraction = 0.999
+    frames_on_device: bool | None = None
+
+    # These outputs of each step are in `recorded`, as [rollout_steps + 1, lanes, ...].
+    recorded_outputs: ClassVar[Sequence[str]] = ()
+
+    def __post_init__(self) -> None:
+        lanes, steps, name = self.run.num_lanes, self.rollout_steps, type(self).__name__
+        if self.minibatch_size > steps * lanes:
+            raise UserError(
+                f"{name}.minibatch_size ({self.minibatch_size}) exceeds a rollout, which is "
+                f"{name}.rollout_steps × Runner.num_envs = {steps * lanes} steps."
+            )
+        super().__post_init__()
+        shapes = jax.eval_shape(self.act, self.weight_shapes.params, self.blank_inputs())
+        self.recorded = Outputs(
+            (name, np.zeros((steps + 1, lanes, *shapes[name].shape[1:]), shapes[name].dtype))
+            for name in self.recorded_outputs
+        )
+        # Of all rollouts that are kept.
+        self.value_targets = np.zeros((self.rollouts_kept * steps, lanes), np.float32)
+        self.noise: np.ndarray | None = None  # Each lane's seed for noisy nets.
+        # Now, at the start of the rollout, and at the start of the oldest one that is kept.
+        self.memory = self.rollout_memory = self.oldest_memory = self.blank_memory(lanes)
+        self.update_block = compile_block(self.update)
+        self._predict = compile_on_batch(lambda *given: self._to_record(self.act(*given)))
+
+    @property
+    def rollouts_kept(self) -> int:
+        return 1
+
+    @abc.abstractmethod
+    def compute_targets(self, rollout: Rollout, outputs: Outputs) -> np.ndarray:
+        """Value targets of [time, lanes], from recorded outputs that have one more row."""
+
+    def learn_from(self, rows: range) -> None:
+        """Learns from the rollout in these rows of `experience`."""
+        if (rollout := Rollout.read(self.experience, rows)).acted.any():
+            targets = self.compute_targets(rollout, self.recorded).astype(np.float32)
+            self.run_epochs(rows, self.num_epochs, action=rollout.action, value_target=targets)
+
+    def run_epochs(
+        self,
+        rows: range,
+        epochs: int,
+        update: Callable[[Minibatch], Tree] | None = None,
+        **columns: Tree,
+    ) -> None:
+        """The columns are fields of `Minibatch`. `update` takes a stack of those."""
+        if self.rollout_memory is not None:
+            columns.setdefault("memories", self.rollout_memory[None])
+        ring, size = self.experience, self.minibatch_size
+        for _ in range(epochs):
+            for batches in shuffled_blocks(ring, rows, size, self.rng, **columns):
+                self.weights, statistics = (update or self.run_block)(batches)
+                self.averages.add(jax.device_get(statistics))
+                self.updates += len(batches.mask)
+
+    def run_block(self, batches: Minibatch) -> Tree:
+        seeds = devices.draw_seeds(self.rng, len(batches.mask)) if self.loss_terms else None
+        return self.update_block(self.weights, batches._replace(seed=seeds), self.term_states)
+
+    def predict_stored(self, ring: StepRing, rows: range, memory: Tree, period: int) -> Outputs:
+        """What would be recorded now, with the memory before every `period`-th row."""
+        predict = functools.partial(self._predict, self.weights.params)
+        return predict_in_order(predict, ring, rows, self.minibatch_size, memory, period)
+
+    @property
+    def first_update(self) -> tuple[int, str]:
+        return self.run.num_lanes * self.rollout_steps, "rollout_steps or Runner.num_envs"
+
+    @property
+    def experience_steps(self) -> int:
+        return (len(self.value_targets) + self.stack_size) * self.run.num_lanes
+
+    def allocate(self) -> None:
+        lanes = self.run.num_lanes
+        sized_by = "Runner.num_envs, rollout_steps or AuxiliaryPhase.period_rollouts"
+        self.experience = StepRing(
+            self.layout, lanes, self.experience_steps // lanes, self.frames_on_device, sized_by
+        )
+
+    def select_actions(self, step: Step) -> np.ndarray:
+        outputs = self._record_newest(self.experience.rows[-1] % self.rollout_steps)
+        self.memory = outputs.get("memory")
+        return self.choose(outputs, self.draw_for_training())
+
+    def draw_for_training(self) -> np.ndarray:
+        return self.draw(self.rng, self.run.num_lanes)
+
+    def observe(self, step: Step, rewards: np.ndarray) -> None:
+        ring = self.experience
+        ring.add(step, rewards, self._extras)
+        if (newest := ring.rows[-1]) == 0 or newest % self.rollout_steps:
+            return
+        self._record_newest(-1)
+        self.learn_from(range(newest - self.rollout_steps, newest))
+        self.rollout_memory = self.memory
+        if newest % len(self.value_targets) == 0:
+            self.oldest_memory = self.memory
+            ring.forget_before(newest)
+
+    def frozen_problem(self, sources: Sources) -> FrozenProblem:
+        """Fresh rollouts, with the value targets that the agent would give them now.
+
+        A recurrent policy's memory before each step is computed once too, and is then an input.
+        """
+        ring = sources.dataset() or sources.play()
+        rollout = Rollout.read(ring, ring.rows[:-1])
+        outputs = self.predict_stored(ring, ring.rows, self.blank_memory(ring.num_lanes), period=1)
+        targets = self.compute_targets(rollout, outputs).astype(np.float32)
+
+        def examples(ids: np.ndarray) -> Minibatch:
+            where = np.divmod(ids, ring.num_lanes)  # A new ring's ids begin at 0.
+            memory = outputs.memory[where] if "memory" in outputs else None
+            inputs = ring.inputs(ids)._replace(memory=memory)
+            return Minibatch(inputs, targets[where], action=rollout.action[where])
+
+        ids = ring.transition_ids(ring.rows[:-1])
+        return FrozenProblem(ring, ids, examples, {"source": "fresh rollouts"})
+
+    @property
+    def parts(self) -> Sequence[Stateful]:
+        return self.experience, self.averages
+
+    def get_state(self) -> State:
+        return super().get_state() | {
+            "arrays": [array.copy() for array in (*self.recorded.values(), self.value_targets)],
+            "parts": [part.get_state() for part in self.parts],
+            "noise": self.noise,
+            "memories": [self.memory, self.rollout_memory, self.oldest_memory],
+        }
+
+    def set_state(self, state: State) -> None:
+        super().set_state(state)
+        arrays = (*self.recorded.values(), self.value_targets)
+        for array, saved in zip(arrays, state["arrays"], strict=True):
+            array[: len(saved)] = saved
+        for part, saved in zip(self.parts, state["parts"], strict=True):
+            part.set_state(saved)
+        self.noise = state.get("noise")
+        self.memory, self.rollout_memory, self.oldest_memory = state.get("memories", [None] * 3)
+
+    def _to_record(self, outputs: Outputs) -> Outputs:
+        names = (*self.recorded_outputs, "memory", "action")
+        return Outputs((name, outputs[name]) for name in names if name in outputs)
+
+    def _record_newest(self, time: int) -> Outputs:
+        ring = self.experience
+        inputs: Inputs = ring.inputs(ring.ids(ring.rows[-1:]))
+        outputs = self._training_outputs(inputs._replace(memory=self.memory, noise=self.noise))
+        outputs = jax.device_get(self._to_record(outputs))
+        for name, array in self.recorded.items():
+            array[time] = outputs[name]
+        return outputs

@@ -1,0 +1,1 @@
+"""Gin files and bindings, checked before they take effect."""

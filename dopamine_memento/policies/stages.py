@@ -1,0 +1,105 @@
+"""Reads trained networks from a run, an experiment or a saved policy, and saves them."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from pathlib import Path
+
+import jax
+
+from dopamine_memento.config import gin_files
+from dopamine_memento.config.configuration import Config
+from dopamine_memento.envs.shipping import WithBindings
+from dopamine_memento.interfaces import EnvSpec, State
+from dopamine_memento.memento.relay import handover_of
+from dopamine_memento.messages import UserError
+from dopamine_memento.store import storage, weights
+from dopamine_memento.store.run_directory import ExperimentLayout
+from dopamine_memento.training.progress import Progress
+from dopamine_memento.training.runner import create_runner
+from dopamine_memento.training.setup import build_agent, create_game
+from dopamine_memento.training.stored_run import StoredRun
+
+_PARAMS = "agent.params."
+
+
+class Stage:
+    """One trained network, with the configuration that builds it and its environment."""
+
+    def __init__(self, config: Config, record: State, path: Path) -> None:
+        self.config = config
+        self.number: int = record["number"]  # 0, or its place in a chain of Memento agents.
+        self.iteration: int = record["iteration"]
+        self.handover: float = record["handover"]
+        with config.active():
+            self.runner = runner = create_runner()
+            self.context_fn = runner.context_fn and WithBindings(runner.context_fn)
+            spec = EnvSpec(**record["spec"]) if "spec" in record else create_game(runner).spec
+            self.agent = agent = build_agent(runner, spec, self.number)
+        # A user's network may read its bindings whenever it is traced.
+        vars(agent)["apply"] = config.active()(agent.apply)
+        self.params = weights.arrange(record["params"], agent.weight_shapes.params, path)
+
+    def to_record(self) -> State:
+        return {name: getattr(self, name) for name in ("number", "iteration", "handover")} | {
+            "config": self.config.to_text(),
+            "spec": dataclasses.asdict(self.agent.spec),
+            "params": jax.device_get(weights.by_name(self.params)),
+        }
+
+
+def runs_at(path: str | Path) -> list[StoredRun]:
+    """The run at `path`, or the stages of the experiment there."""
+    if not (layout := ExperimentLayout(path)).exists:
+        return [StoredRun(path)]
+    record = layout.read_record()
+    runs = [StoredRun(layout.stage(number).path) for number in range(len(record["scores"]) + 1)]
+    if len(runs) <= record["num_stages"]:
+        raise UserError(f"The experiment in {layout.path} is unfinished, so it has no relay yet.")
+    return runs
+
+
+def load_stages(path: str | Path, iteration: int | None, bindings: Sequence[str]) -> list[Stage]:
+    path = Path(path).expanduser()
+    gin_files.import_named([], bindings)
+    records = _read_file(path) if path.is_file() else [*_read_runs(runs_at(path), iteration)]
+    if iteration is not None and (path.is_file() or len(records) > 1):
+        raise UserError(f"An iteration can be chosen only in a run, which {path} is not.")
+    return [Stage(config.extend([], bindings), record, path) for config, record in records]
+
+
+def save_stages(stages: Sequence[Stage], path: Path) -> None:
+    if path.exists():
+        try:
+            storage.load_tree(path)["policy_stages"]
+        except (UserError, KeyError):
+            raise UserError(f"{path} exists and is no saved policy. Choose another path.") from None
+    path.parent.mkdir(parents=True, exist_ok=True)
+    storage.save_tree(path, {"policy_stages": [stage.to_record() for stage in stages]})
+
+
+def _read_file(path: Path) -> list[tuple[Config, State]]:
+    if not (records := storage.load_tree(path).get("policy_stages")):
+        raise UserError(f"{path} is not a saved policy.")
+    return [(Config().add(gin_files.parse_stored(path, r["config"])), r) for r in records]
+
+
+def _read_runs(runs: Sequence[StoredRun], iteration: int | None) -> list[tuple[Config, State]]:
+    records = []
+    for run in runs:
+        if iteration is None or len(runs) > 1:
+            newest, arrays = run.checkpoints.read_newest(
+                lambda saved: (Progress.at(saved).last_iteration, saved.arrays())
+            )
+        elif iteration in (kept := run.directory.kept_policies()):
+            newest, arrays = iteration, weights.read_arrays(run.directory.policy_path(iteration))
+        else:
+            raise UserError(f"No policy was kept at iteration {iteration}, only at {kept}.")
+        record = {
+            "number": run.stage,
+            "iteration": newest,
+            "handover": handover_of(run.manifest["memento"]) if run.stage else -math.inf,
+            "params": {k.removeprefix(_PARAMS): v for k, v in arrays.items() if _PARAMS in k},
+        }
+        records.append((run.config(), record))
+    return records

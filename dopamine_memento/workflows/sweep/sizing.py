@@ -1,0 +1,129 @@
+"""Builds a sweep's configurations once before it starts, and estimates what each run needs.
+
+That happens on the CPU, in a process of its own, so that the sweep never holds an accelerator.
+"""
+
+import dataclasses
+import json
+import subprocess
+import sys
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import zstandard
+
+from dopamine_memento.config import gin_files
+from dopamine_memento.config.configuration import Config
+from dopamine_memento.config.setting_kinds import OF_ONE_RUN
+from dopamine_memento.interfaces import Game
+from dopamine_memento.machine import child_environment
+from dopamine_memento.memento.inheritance import Memento
+from dopamine_memento.messages import UserError, cause_in, exit_plainly
+from dopamine_memento.training.runner import create_runner
+from dopamine_memento.training.setup import Setup, create_game
+from dopamine_memento.workflows.experiment import plan_experiment
+from dopamine_memento.workflows.sweep import memory
+from dopamine_memento.workflows.sweep.grid import Point
+from dopamine_memento.workflows.sweep.job import Memory
+
+_SAMPLED_FRAMES = 200
+
+
+class Needs(NamedTuple):
+    memory: Memory
+    disk_bytes: float  # At its end, with its replay.
+    replay_disk_bytes: float
+
+
+class _Built(NamedTuple):
+    num_runs: int
+    weight_bytes: int
+    experience_bytes: int
+    memory: Memory
+
+
+def measure(points: Sequence[Point]) -> list[Needs]:
+    runs = [
+        (name, sweep.command, config.to_text(), {str(k): o.name for k, o in config.origins.items()})
+        for name, _, config, sweep in points
+    ]
+    child = subprocess.run(
+        [sys.executable, "-P", "-m", __spec__.name],
+        input=json.dumps(runs),
+        capture_output=True,
+        text=True,
+        env=child_environment(JAX_PLATFORMS="cpu"),
+    )
+    if child.returncode:
+        raise UserError(f"{cause_in(child.stderr)}\n{child.stderr}")
+    needs = json.loads(child.stdout.splitlines()[-1])
+    return [Needs(Memory(*sizes), *disk) for sizes, *disk in needs]
+
+
+def variant_of(command: str, config: Config) -> str:
+    """What is left of a run without its game and seed. A user's own `Maze.seed` stays."""
+    # A user's environments are built one by one, since their spaces and checks may differ.
+    ignored = set(OF_ONE_RUN) - {"create_gym_environment.environment_name"}
+    kept = [item for item in config.bindings.items() if str(item[0]) not in ignored]
+    return repr([command, *sorted(kept)])
+
+
+def build(command: str, config: Config) -> tuple[Setup, list[Config]]:
+    """The first stage's parts, and all stages. Raises `UserError` if the command would."""
+    stages = plan_experiment(config).stages if command == "experiment" else [config]
+    with stages[0].active():
+        setup = Memento().create_setup() if stages[0].binds("Memento") else Setup()
+        setup.for_training()
+        stages[0].check_all_used()
+        return setup, [stages[0].operative(), *stages[1:]]
+
+
+def _size_up(command: str, config: Config, estimator: memory.Estimator) -> _Built:
+    setup, stages = build(command, config)
+    with stages[0].active():
+        return _Built(
+            num_runs=2 * len(stages) - 1,  # Each Memento stage has a continued parent.
+            weight_bytes=memory.weight_bytes(setup),
+            experience_bytes=memory.experience_bytes(setup),
+            memory=estimator.estimate(setup, stages[0]),
+        )
+
+
+def _compressed_share(game: Game) -> float:
+    """Of random play's frames, shuffled, since neighbours in replay come from other lanes."""
+    rng = np.random.default_rng(0)
+    emulator = game.open(rng)
+    frames = [emulator.reset(power_on=True)]
+    while len(frames) < _SAMPLED_FRAMES:
+        outcome = emulator.step(int(rng.integers(game.spec.num_actions)))
+        ended = outcome.terminated or outcome.truncated
+        frames.append(emulator.reset(power_on=False) if ended else outcome.frame)
+    raw = rng.permutation(frames).tobytes()
+    return len(zstandard.compress(raw, level=1)) / len(raw)
+
+
+def _estimate(runs: Sequence[tuple[str, str, str, dict[str, str]]]) -> Iterator[Needs]:
+    variants: dict[str, _Built] = {}
+    shares: dict[str, float] = {}
+    estimator = memory.Estimator()
+    for name, command, text, origins in runs:
+        try:
+            config = Config().extend(bindings=[text])
+            stated = {key: gin_files.Origin[origins[str(key)]] for key in config.bindings}
+            config = dataclasses.replace(config, origins=stated)
+            if (variant := variant_of(command, config)) not in variants:
+                variants[variant] = _size_up(command, config, estimator)
+            if (game := memory.environment_of(config)) not in shares:
+                with config.active():
+                    shares[game] = _compressed_share(create_game(create_runner()))
+        except UserError as error:
+            raise UserError(f"{name}: {error}") from None
+        num_runs, weights, experience, sizes = variants[variant]
+        replay = num_runs * experience * shares[game]
+        yield Needs(sizes, replay + num_runs * 2 * weights, replay)
+
+
+if __name__ == "__main__":
+    with exit_plainly():
+        print("\n" + json.dumps(list(_estimate(json.load(sys.stdin)))))
