@@ -43,7 +43,7 @@ _OPEN_ANY_RUN = {
 def __getattr__(name: str) -> "Any":
     if name not in _MODULE_OF:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from dopamine_memento.config.user_code import libraries_only
+    from dopamine_memento.user_code import libraries_only
 
     with libraries_only():
         found = getattr(importlib.import_module(f"{__name__}.{_MODULE_OF[name]}"), name)

@@ -14,7 +14,7 @@ import gin
 from gin import config as gin_config
 from gin import config_parser
 
-from dopamine_memento.config import user_code
+from dopamine_memento import user_code
 from dopamine_memento.messages import UserError, suggest
 from dopamine_memento.store import storage
 

@@ -13,7 +13,7 @@ import numpy as np
 from dopamine_memento.envs.gym import GymEmulator, GymGame
 from dopamine_memento.envs.noise import Noise, state_of
 from dopamine_memento.interfaces import Outcome, State
-from dopamine_memento.messages import UserError
+from dopamine_memento.messages import UserError, say
 
 _EPISODE_STEPS = 64
 _EPISODES = 16
@@ -46,10 +46,14 @@ def check_lanes(game: GymGame) -> None:
                 f"All instances of {name} draw from one generator of a module or class, so its "
                 f"lanes are not independent. {_USE_NP_RANDOM}"
             )
+        say(
+            f"Two instances of {name} differ under one seed, so each lane, evaluation and resume "
+            "gets its own. If they should be alike, draw their layout from a fixed seed."
+        )
     elif _digests(alone) != _digests(_trial(game, actions, with_neighbour=True)):
         raise UserError(
             f"Playing one instance of {name} changes another, so its lanes are not independent. "
-            "Make all of its state and generators anew in each call of the environment's function."
+            "Make all of its state anew in each call of its function, and any layout from a seed."
         )
     elif _digests(alone) == _digests(_trial(game, actions, seed=1)):
         # A counter or a running mean also makes episodes differ, but not up and down.

@@ -12,6 +12,7 @@ from typing import Any
 import cloudpickle
 from gin import config as gin_config
 
+from dopamine_memento import user_code
 from dopamine_memento.messages import UserError
 
 # By scope and selector, then by parameter, as gin keeps them.
@@ -87,11 +88,14 @@ def pack(value: Any, with_bindings: bool) -> bytes:
             f"The environment's function cannot be sent to a worker ({error}). Define it in a "
             "module that can be imported, or bind Runner.num_workers to 0."
         ) from None
-    return pickle.dumps((sys.path if with_bindings else [], buffer.getvalue()))
+    return pickle.dumps(
+        (sys.path if with_bindings else [], user_code.own_modules, buffer.getvalue())
+    )
 
 
 def unpack(packed: bytes) -> Any:
-    search_path, content = pickle.loads(packed)
+    search_path, own_modules, content = pickle.loads(packed)
+    user_code.admit(own_modules)
     sys.path += [folder for folder in search_path if folder not in sys.path]
     bindings, value = pickle.loads(content)
     _install(bindings)

@@ -5,6 +5,7 @@ import math
 from collections.abc import Sequence
 from pathlib import Path
 
+import gin
 import jax
 
 from dopamine_memento.config import gin_files
@@ -21,13 +22,41 @@ from dopamine_memento.training.setup import build_agent, create_game
 from dopamine_memento.training.stored_run import StoredRun
 
 _PARAMS = "agent.params."
+# Besides the environment's own, and those of the user's modules.
+_EVALUATION_PARAMETERS = (
+    "epsilon_eval",
+    "seed",
+    "num_eval_envs",
+    "num_workers",
+    "max_steps_per_episode",
+)
+
+
+def check_changes(config: Config, stored: Config) -> None:
+    # A user's own part that only training calls, such as a reward transform.
+    training_only = {
+        reference.configurable.selector
+        for key, value in config.bindings.items()
+        if not gin_files.may_shape_the_environment(key) and key.parameter != "network"
+        for reference in gin.config.iterate_references(value)
+    }
+    for key, value in config.bindings.items():
+        is_free = key.parameter in _EVALUATION_PARAMETERS or (
+            gin_files.may_shape_the_environment(key) and key.selector not in training_only
+        )
+        if not is_free and value != stored.bindings.get(key, ...):
+            raise UserError(
+                f"{key} cannot be changed for an evaluation. The environment's bindings can, and "
+                f"{', '.join(_EVALUATION_PARAMETERS)}."
+            )
 
 
 class Stage:
     """One trained network, with the configuration that builds it and its environment."""
 
-    def __init__(self, config: Config, record: State, path: Path) -> None:
-        self.config = config
+    def __init__(self, stored: Config, bindings: Sequence[str], record: State, path: Path) -> None:
+        self.config = config = stored.extend([], bindings)
+        check_changes(config, stored)
         self.number: int = record["number"]  # 0, or its place in a chain of Memento agents.
         self.iteration: int = record["iteration"]
         self.handover: float = record["handover"]
@@ -36,6 +65,7 @@ class Stage:
             self.context_fn = runner.context_fn and WithBindings(runner.context_fn)
             spec = EnvSpec(**record["spec"]) if "spec" in record else create_game(runner).spec
             self.agent = agent = build_agent(runner, spec, self.number)
+            config.check_all_used()
         # A user's network may read its bindings whenever it is traced.
         vars(agent)["apply"] = config.active()(agent.apply)
         self.params = weights.arrange(record["params"], agent.weight_shapes.params, path)
@@ -65,7 +95,7 @@ def load_stages(path: str | Path, iteration: int | None, bindings: Sequence[str]
     records = _read_file(path) if path.is_file() else [*_read_runs(runs_at(path), iteration)]
     if iteration is not None and (path.is_file() or len(records) > 1):
         raise UserError(f"An iteration can be chosen only in a run, which {path} is not.")
-    return [Stage(config.extend([], bindings), record, path) for config, record in records]
+    return [Stage(config, bindings, record, path) for config, record in records]
 
 
 def save_stages(stages: Sequence[Stage], path: Path) -> None:

@@ -14,10 +14,10 @@ from dopamine_memento.envs.atari import plain_game_name
 from dopamine_memento.envs.snapshots import verify_snapshots
 from dopamine_memento.interfaces import Snapshot, State
 from dopamine_memento.messages import UserError
-from dopamine_memento.store import snapshots
+from dopamine_memento.store import snapshots, storage
 from dopamine_memento.store.checkpoints import Checkpoint, Checkpoints
 from dopamine_memento.store.log_reading import read_metrics
-from dopamine_memento.store.run_directory import RunDirectory
+from dopamine_memento.store.run_directory import ExperimentLayout, RunDirectory
 from dopamine_memento.training.progress import Progress
 from dopamine_memento.training.runner import Runner, create_runner
 from dopamine_memento.training.setup import Setup
@@ -28,7 +28,13 @@ def settings_of(config: Config) -> Runner:
         return create_runner()
 
 
-def stored_config(path: Path, run: RunDirectory) -> Config:
+def config_at(directory: Path) -> Config:
+    """That of the run or the experiment in `directory`; an empty one if none has begun."""
+    experiment = ExperimentLayout(directory)
+    run = experiment.stage(0) if experiment.exists else RunDirectory(directory)
+    path = experiment.config if experiment.exists else run.config
+    if not (path.exists() and (experiment.exists or run.exists)):
+        return Config()
     config = Config().add(gin_files.parse_stored(path.absolute(), "", _was_written_here(path, run)))
     # Format 1 took a name such as BreakoutNoFrameskip-v4 for the plain game.
     name = config.get(binding := "create_atari_environment.game_name")
@@ -47,7 +53,10 @@ def _was_written_here(config: Path, run: RunDirectory) -> bool:
             saved = json.loads((weights / "_CHECKPOINT_METADATA").read_bytes())
             age = note.stat().st_ctime - saved["commit_timestamp_nsecs"] / 1e9
             is_in_place = f"{run.checkpoints.resolve()}/" in note.read_text()
-            return is_in_place and abs(age) < 1 and config.stat().st_ctime <= note.stat().st_ctime
+            is_unedited = config.stat().st_ctime <= max(
+                p.stat().st_ctime for p in (note, run.manifest)
+            )
+            return is_in_place and abs(age) < 1 and is_unedited
     return False
 
 
@@ -65,7 +74,9 @@ class StoredRun:
 
     def config(self) -> Config:
         self.directory.read_settings()  # Refuses a file that has changed.
-        return stored_config(self.directory.config, self.directory)
+        if not self.directory.config.exists():
+            raise storage.DamagedFileError(self.directory.config, "there is no such file")
+        return config_at(self.directory.path)
 
     def check_same_run(self, wanted: Config, free: Sequence[str] = ()) -> None:
         """Refuses an operative configuration that differs in more than length or resources."""

@@ -24,13 +24,15 @@ from dopamine_memento.training.setup import Setup, Stream
 from dopamine_memento.training.stopping import stop_requests
 
 
-def long_episodes_are_missing(step: Step, total_steps: int) -> bool:
-    """Whether the episodes that have ended are only the short ones, whose mean would mislead.
-
-    That is so while episodes that have lasted for most of the run hold over 5% of its steps.
-    """
-    ages = step.episode_step[~step.is_last]
-    return bool(ages[ages > total_steps / len(step.is_last) / 2].sum() > 0.05 * total_steps)
+def long_episodes_are_missing(step: Step, progress: Progress) -> bool:
+    """Whether the iteration's finished episodes are only the short ones, whose mean would mislead."""
+    ages, lengths = step.episode_step[~step.is_last], [row["length"] for row in progress.episodes]
+    # Episodes that have lasted for most of the run hold over 5% of its steps.
+    if ages[ages > progress.steps / len(step.is_last) / 2].sum() > 0.05 * progress.steps:
+        return True
+    # Or most of the iteration went to episodes that go on, and are far longer already.
+    are_few = 0 < sum(lengths) < (progress.steps - progress.first_step) / 2
+    return bool(are_few and len(ages) and ages.mean() > 2 * np.mean(lengths))
 
 
 class Training:
@@ -181,7 +183,7 @@ class Training:
             **{f"train_{name}": value for name, value in summary.items()},
             **eval_metrics,
         }
-        if long_episodes_are_missing(self.envs.current_step(), steps):
+        if long_episodes_are_missing(self.envs.current_step(), progress):
             metrics |= {"train_average_return": None, "train_average_length": None}
         if (ended_by := self._ended_by()) not in (None, "num_iterations"):
             metrics["ended_by"] = ended_by

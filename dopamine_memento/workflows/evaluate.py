@@ -4,7 +4,6 @@ import contextlib
 from collections.abc import Sequence
 from pathlib import Path
 
-import gin
 import pandas as pd
 
 from dopamine_memento.config import gin_files
@@ -13,39 +12,11 @@ from dopamine_memento.envs.snapshots import verify_snapshots
 from dopamine_memento.messages import UserError
 from dopamine_memento.policies.outside import CallablePolicy, on_one_lane
 from dopamine_memento.policies.policy import load_policy
-from dopamine_memento.policies.stages import runs_at
+from dopamine_memento.policies.stages import check_changes, runs_at
 from dopamine_memento.store import logs, snapshots
 from dopamine_memento.training.evaluation import play_episodes
 from dopamine_memento.training.setup import Stream
 from dopamine_memento.training.video import VideoRecorder
-
-# Besides the environment's own, and those of the user's modules.
-_EVALUATION_PARAMETERS = (
-    "epsilon_eval",
-    "seed",
-    "num_eval_envs",
-    "num_workers",
-    "max_steps_per_episode",
-)
-
-
-def _check_changes(config: Config, stored: Config) -> None:
-    # A user's own part that only training calls, such as a reward transform.
-    training_only = {
-        reference.configurable.selector
-        for key, value in config.bindings.items()
-        if not gin_files.may_shape_the_environment(key) and key.parameter != "network"
-        for reference in gin.config.iterate_references(value)
-    }
-    for key, value in config.bindings.items():
-        is_free = key.parameter in _EVALUATION_PARAMETERS or (
-            gin_files.may_shape_the_environment(key) and key.selector not in training_only
-        )
-        if not is_free and value != stored.bindings.get(key, ...):
-            raise UserError(
-                f"{key} cannot be changed for an evaluation. The environment's bindings can, and "
-                f"{', '.join(_EVALUATION_PARAMETERS)}."
-            )
 
 
 def _with_levels(config: Config, level: int | None, is_launched: bool) -> Config:
@@ -102,7 +73,7 @@ def evaluate(
     stored, from_game_start = run.config(), from_game_start or bool(earlier_stages)
     is_launched = bool(snapshot or (run.stage and not from_game_start))
     config = _with_levels(stored.extend(bindings=gin_bindings), level, is_launched)
-    _check_changes(config, stored)
+    check_changes(config, stored)
     with run.built(config) as setup, contextlib.ExitStack() as resources:
         config.check_all_used()
         if policy and iteration is not None:

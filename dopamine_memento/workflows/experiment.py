@@ -29,7 +29,8 @@ from dopamine_memento.store.run_directory import (
 )
 from dopamine_memento.training.evaluation import PolicyFactory, play_episodes
 from dopamine_memento.training.setup import Setup, Stream
-from dopamine_memento.training.stored_run import StoredRun, settings_of, stored_config
+from dopamine_memento.training.stored_run import StoredRun, config_at, settings_of
+from dopamine_memento.user_code import libraries_only
 from dopamine_memento.workflows.train import train_with
 
 _PARENT_DIR = "Memento.parent_dir"
@@ -51,14 +52,11 @@ def run_experiment(
     Without gin files, an existing experiment goes on with its own configuration and the bindings.
     """
     layout = ExperimentLayout(base_dir)
-    import_named(gin_files, gin_bindings)
-    stored = (
-        stored_config(layout.config, layout.stage(0))
-        if layout.config.exists() and layout.exists
-        else Config()
-    )
-    config = (Config() if gin_files else stored).extend(gin_files, gin_bindings)
-    return run_experiment_with(layout, config.resuming(stored))
+    with libraries_only(layout.exists):
+        import_named(gin_files, gin_bindings)
+        stored = config_at(layout.path)
+        config = (Config() if gin_files else stored).extend(gin_files, gin_bindings)
+        return run_experiment_with(layout, config.resuming(stored))
 
 
 def run_experiment_with(layout: ExperimentLayout, config: Config) -> ExperimentResult:

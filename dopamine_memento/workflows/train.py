@@ -23,6 +23,7 @@ from dopamine_memento.store.weights import arrange, read_arrays
 from dopamine_memento.training.setup import Setup
 from dopamine_memento.training.stored_run import StoredRun
 from dopamine_memento.training.training import Training
+from dopamine_memento.user_code import libraries_only
 
 
 def train(
@@ -33,10 +34,11 @@ def train(
     Without gin files, an existing run goes on with its own configuration and the given bindings.
     """
     directory = RunDirectory(base_dir)
-    import_named(gin_files, gin_bindings)
-    base = StoredRun(base_dir).config() if directory.exists and not gin_files else Config()
-    train_with(directory, base.extend(gin_files, gin_bindings))
-    return pd.DataFrame(read_metrics(directory))
+    with libraries_only(directory.exists):
+        import_named(gin_files, gin_bindings)
+        base = StoredRun(base_dir).config() if directory.exists and not gin_files else Config()
+        train_with(directory, base.extend(gin_files, gin_bindings))
+        return pd.DataFrame(read_metrics(directory))
 
 
 def train_with(directory: RunDirectory, config: Config) -> None:

@@ -9,23 +9,57 @@ import hashlib
 import importlib
 import importlib.util
 import os
+import re
 import sys
-from collections.abc import Iterator
+import traceback
+from collections.abc import Iterable, Iterator
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 
+# The top-level modules that the user has named, and those that they have imported from beside them.
+own_modules: set[str] = set()
 
-def _is_working_directory(folder: str) -> bool:
-    return os.path.realpath(folder) == os.getcwd()
+
+class _OwnModuleFinder:
+    """Serves the working directory to the user's own code alone.
+
+    On `sys.path`, a file there could pass for any optional import of a library.
+    """
+
+    @staticmethod
+    def find_spec(name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        callers = (
+            frame.f_globals.get("__name__", "")
+            for frame, _ in traceback.walk_stack(sys._getframe(1))
+        )
+        importer = next((caller for caller in callers if "importlib" not in caller), "")
+        # Gymnasium imports the entry point of an environment that the user has registered.
+        registered = getattr(sys.modules.get("gymnasium"), "registry", {}).values()
+        entry_points = (re.split("[.:]", str(env.entry_point))[0] for env in registered)
+        if path or not ({name, importer.partition(".")[0]} & own_modules or name in entry_points):
+            return None
+        if spec := PathFinder.find_spec(name, [os.getcwd()]):
+            own_modules.add(name)
+        return spec
+
+
+def admit(modules: Iterable[str]) -> None:
+    """Lets these modules be imported from the working directory."""
+    own_modules.update(modules)
+    if own_modules and _OwnModuleFinder not in sys.meta_path:
+        sys.meta_path.append(_OwnModuleFinder)
 
 
 @contextlib.contextmanager
-def libraries_only() -> Iterator[None]:
-    """Hides the working directory from imports, unless the user's code already comes from it."""
+def libraries_only(applies: bool = True) -> Iterator[None]:
+    """Hides the working directory from imports, unless the caller's code already comes from it."""
     original = list(sys.path)
     specs = (getattr(module, "__spec__", None) for module in list(sys.modules.values()))
-    if not any(spec and "." not in spec.name and _folder_of(spec) == Path.cwd() for spec in specs):
-        sys.path[:] = [folder for folder in original if not _is_working_directory(folder)]
+    tops = (
+        spec for spec in specs if spec and "." not in spec.name and spec.name not in own_modules
+    )
+    if applies and Path.cwd() not in map(_folder_of, tops):
+        sys.path[:] = [folder for folder in original if os.path.realpath(folder) != os.getcwd()]
     try:
         yield
     finally:
@@ -35,8 +69,8 @@ def libraries_only() -> Iterator[None]:
 def import_named(module: str) -> None:
     """Imports a module that the user has named, and remembers that it is theirs."""
     spec = _find(module)
-    if spec and _folder_of(spec) == Path.cwd() and not any(map(_is_working_directory, sys.path)):
-        sys.path.append(os.getcwd())
+    if spec and _folder_of(spec) == Path.cwd():
+        admit([spec.name])
     importlib.import_module(module)
     # Without a home to write to, the module must be named again whenever its run is opened.
     with contextlib.suppress(OSError):
