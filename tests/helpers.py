@@ -68,8 +68,8 @@ def task_bindings(task, agent="JaxDQNAgent", **overrides):
 def started(bindings, files=()):
     """An agent, and the generator of its training rounds."""
     with Config().extend(files, bindings).active():
-        setup = Setup()
-    setup.agent.allocate(0)
+        setup = Setup().for_training()
+    setup.agent.allocate()
     envs = setup.open_training_envs()
     setup.agent.observe(envs.restart([0]), np.zeros(envs.num_lanes))
     return setup.agent, train_rounds(envs, setup.agent, setup.rewards)
@@ -97,7 +97,8 @@ def _as_bindings(overrides):
 
 def open_pool(game, num_lanes=1, stack_size=1, limit=1000, num_workers=0):
     game = game if hasattr(game, "open") else GymGame(functools.partial(copy.deepcopy, game))
-    return EnvPool(LaneSettings(game, stack_size, limit, True), num_lanes, num_workers)
+    settings = LaneSettings(game, stack_size, limit, capture_plateaus=True)
+    return EnvPool(settings, num_lanes, num_workers)
 
 
 def advance(envs, actions):
@@ -106,7 +107,9 @@ def advance(envs, actions):
 
 
 def make_step(observation, **fields):
-    """A `Step` whose other fields are zero."""
+    """A `Step` whose context is its score, and whose other fields are zero."""
+    if "score" in fields:
+        fields.setdefault("context", fields["score"])
     zeros = {
         name: np.zeros(len(observation), bool if name.startswith("is_") else int)
         for name in Step._fields[1:]

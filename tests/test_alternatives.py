@@ -7,20 +7,21 @@ import gymnasium
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
-from dopamine_memento.agents.minibatches import Minibatch
-from dopamine_memento.memento.controls import relay
 
 import dopamine_memento as dm
 from dopamine_memento import UserError, devices
-from dopamine_memento.agents import minibatches, regularisers
+from dopamine_memento.agents import regularisers
 from dopamine_memento.agents.bandit import Bandit
+from dopamine_memento.agents.sac import soft_value
 from dopamine_memento.config.configuration import Config
-from dopamine_memento.losses import policy, soft
+from dopamine_memento.losses import policy
+from dopamine_memento.memento.relay import Relay
 from dopamine_memento.networks import layers
-from dopamine_memento.networks.heads import Carried, Prediction
-from dopamine_memento.replay.frames import Stacks
+from dopamine_memento.networks.inputs import Inputs, Outputs
 from dopamine_memento.replay.ring import Transitions
+from dopamine_memento.replay.rollouts import Minibatch, shuffled_blocks
 from dopamine_memento.training.stored_run import StoredRun
 from tests.helpers import make_step, policy_bindings, results, started, task_bindings
 from tests.test_policy_agents import CELLS, flat
@@ -71,7 +72,7 @@ def with_biases(params, **biases):
 
 
 def one_transition():
-    cell = Stacks(None, CELLS.frames[:1])
+    cell = Inputs(CELLS.frames[:1])
     return Transitions(cell, np.array([1]), np.float32([1]), np.float32([0.5]), cell)
 
 
@@ -97,11 +98,11 @@ def test_duelling_and_double_q_by_hand(double, target):
         task_bindings("Chain", JaxDQNAgent__dueling=True, JaxDQNAgent__double_dqn=double)
     )
     weights = agent.weights._replace(
-        online=with_biases(agent.weights.online, head=[3, 1], state_value=[0]),
-        target=with_biases(agent.weights.online, head=[1, 5], state_value=[10]),
+        params=with_biases(agent.weights.params, head=[3, 1], state_value=[0]),
+        target=with_biases(agent.weights.params, head=[1, 5], state_value=[10]),
     )
-    assert agent.learner.q_values(weights.target, CELLS.frames[:1]).tolist() == [[8, 12]]
-    assert agent.learner.examples(weights, None, one_transition()).target.tolist() == [[target]]
+    assert agent.apply(weights.target, Inputs(CELLS.frames[:1])).q_values.tolist() == [[8, 12]]
+    assert agent.targets(weights, one_transition()).tolist() == [[target]]
 
 
 @pytest.mark.parametrize("scale", [0, 0.5])
@@ -113,7 +114,7 @@ def test_only_noisy_nets_explore_with_epsilon_zero(scale, tmp_path):
         next(rounds)
     ring, actions = agent.experience, collections.defaultdict(set)
     for step in ring.transition_ids(ring.rows[:-1]):
-        actions[ring.stacks(step).frames.argmax()].add(ring.read("previous_action", step + 8))
+        actions[ring.inputs(step).frames.argmax()].add(ring.read("previous_action", step + 8))
     assert not agent.updates and max(map(len, actions.values())) == (2 if scale else 1)
     if scale:
         dm.train(tmp_path, [], [*bindings, *NO_EPSILON, "Runner.training_steps = 2000"])
@@ -129,7 +130,7 @@ def test_noise_and_memory_are_the_same_in_acting_and_updating(settings):
     noises = set()
     for _ in range(16 * 9):
         next(rounds)
-        noises.add(str(agent._noise))
+        noises.add(str(agent.noise))
     summary = agent.pop_summary()
     assert summary["clip_fraction"] == 0 and abs(summary["kl"]) < 1e-7 < summary["auxiliary_kl"]
     assert len(noises) == (10 if "noise_scale" in settings else 1)
@@ -143,13 +144,10 @@ def test_noise_and_memory_are_the_same_in_acting_and_updating(settings):
 
 def test_the_lstm_equals_a_naive_twin_that_forgets_at_each_start():
     agent, _ = started(policy_bindings("Recall", PPOAgent__lstm_units=3))
-    params, rng = agent.weights["network"].params, np.random.default_rng(0)
+    params, rng = agent.weights.params, np.random.default_rng(0)
     frames, memory = rng.normal(size=(8, 1, 2)), rng.normal(size=(2, 6))
     is_first = np.array([0, 0, 1, 0, 1, 0, 0, 0], bool)
-    batch = Minibatch(
-        Stacks(None, frames), np.zeros(8, int), carried=Carried(None, memory, is_first)
-    )
-    found = agent.learner.predict(params, None, batch).memory
+    found = agent.apply(params, Inputs(frames, is_first=is_first, memory=memory)).memory
 
     dense = params["params"]["torso"]["Dense_0"]
     (gates,) = params["params"]["memory"].values()
@@ -174,11 +172,12 @@ def test_sequence_minibatches_hold_each_step_once_in_order_with_its_memory():
     for _ in range(33):
         next(rounds)
     ring, places = agent.experience, np.arange(32 * 8).reshape(32, 8)
-    (block,) = minibatches.shuffled_blocks(
+    (block,) = shuffled_blocks(
         ring, range(32), 40, np.random.default_rng(0), places[::16, :, None], action=places
     )
     sequences = block.action.reshape(6, 3, 16)
-    assert (np.diff(sequences) == 8).all() and (block.carried.memory == sequences[..., :1]).all()
+    assert (np.diff(sequences) == 8).all()
+    assert (block.observation.memory == sequences[..., :1]).all()
     assert sorted(block.action[block.mask]) == list(ring.transition_ids(range(32)))
 
 
@@ -194,7 +193,7 @@ def test_a_stage_takes_over_from_the_relay_with_a_blank_memory():
     seen = []
     stages = [lambda _: lambda step: np.zeros(1, int)]
     stages.append(lambda _: lambda step: seen.append(step.is_first[0]) or np.ones(1, int))
-    act = relay(stages, [2])([0])
+    act = Relay(stages, [2], [0])
     for time in range(4):
         act(make_step([0], episode_step=[time], score=[time], is_first=[time == 0]))
     assert seen == [True, False]
@@ -203,8 +202,7 @@ def test_a_stage_takes_over_from_the_relay_with_a_blank_memory():
 def test_mixreg_by_hand():
     numbers = np.array([1.0, 5])
     batch = Minibatch(
-        Stacks(None, np.uint8([[[0]], [[200]]])),
-        previous_action=np.array([3, 4]),
+        Inputs(np.uint8([[[0]], [[200]]]), previous_action=np.array([3, 4])),
         action=np.array([0, 1]),
         **dict.fromkeys(("value_target", "old_value", "advantage", "old_log_probability"), numbers),
     )
@@ -212,7 +210,7 @@ def test_mixreg_by_hand():
     assert mixed.observation.frames.ravel().tolist() == [50, 100]
     for column in (mixed.value_target, mixed.old_value, mixed.advantage, mixed.old_log_probability):
         assert column.tolist() == [2, 3]
-    assert (list(mixed.action), list(mixed.previous_action)) == ([0, 1], [3, 4])
+    assert (list(mixed.action), list(mixed.observation.previous_action)) == ([0, 1], [3, 4])
 
     many = jax.tree.map(lambda column: column.repeat(1000, axis=0), batch)
     advantages = regularisers.Mixreg().rewrite(jax.random.key(0), many).advantage
@@ -229,8 +227,7 @@ def test_mixreg_makes_the_value_linear_between_states():
         for _ in range(16 * 50):
             next(rounds)
         frames = np.float32([(a + b) / 2 for a in CELLS.frames for b in CELLS.frames])
-        batch = Minibatch(Stacks(None, frames), np.zeros(16, int))
-        values = agent.learner.predict(agent.weights["network"].params, None, batch).value
+        values = agent.apply(agent.weights.params, Inputs(frames)).value
         ends = np.diag(values := np.reshape(values, (4, 4)))
         return np.abs(values - (ends + ends[:, None]) / 2).mean()
 
@@ -239,14 +236,14 @@ def test_mixreg_makes_the_value_linear_between_states():
 
 def test_dracs_penalty_by_hand_leaves_the_clean_prediction_alone():
     drac = regularisers.DrAC([mirror, redden_to_green], weight=0.1)
-    batch = Minibatch(Stacks(None, spot(0)[None, None]), np.zeros(1), mask=np.ones(1))
+    batch = Minibatch(Inputs(spot(0)[None, None]), mask=np.ones(1))
 
     def predict(batch):
         green = batch.observation.frames[..., 1].sum() / (6 * 255)
-        return Prediction(np.log([[0.5, 0.5]]), 3 * green[None], None)
+        return Outputs(log_probabilities=np.log([[0.5, 0.5]]), value=3 * green[None])
 
     def penalty(value):
-        clean = Prediction(np.log([[0.25, 0.75]]), value[None], None)
+        clean = Outputs(log_probabilities=np.log([[0.25, 0.75]]), value=value[None])
         return drac.penalty(jax.random.key(0), 1, predict, batch, clean)[0]
 
     kl = 0.25 * np.log(0.5) + 0.75 * np.log(1.5)
@@ -257,10 +254,11 @@ def test_an_augmentations_bindings_do_not_outlast_their_run():
     def penalty(padding):
         drac = ["PPOAgent.regulariser = @DrAC", "DrAC.choices = [@crop, @crop]"]
         config = Config().extend([], [*policy_bindings("Spot", crop__padding=padding), *drac])
-        batch = Minibatch(Stacks(None, np.array([[spot(0)]] * 4)), np.zeros(4), mask=np.ones(4))
+        batch = Minibatch(Inputs(np.array([[spot(0)]] * 4)), mask=np.ones(4))
 
         def predict(batch):
-            return Prediction(np.zeros((4, 1)), batch.observation.frames.mean((1, 2, 3, 4)), None)
+            brightness = batch.observation.frames.mean((1, 2, 3, 4))
+            return Outputs(log_probabilities=np.zeros((4, 1)), value=brightness)
 
         with config.active():
             return regularisers.DrAC().penalty(jax.random.key(0), 0, predict, batch, predict(batch))
@@ -274,10 +272,9 @@ def test_drac_makes_the_policy_invariant_to_its_augmentation():
         agent, rounds = started([*policy_bindings("Spot", DrAC__weight=weight), *drac])
         scores = [episode.score for _ in range(16 * 25) for episode in next(rounds)[1]]
         assert np.mean(scores[-100:]) > 0.9
-        frames, params = np.array([[spot(0)], [spot(1)]]), agent.weights["network"].params
+        frames, params = np.array([[spot(0)], [spot(1)]]), agent.weights.params
         clean, changed = (
-            agent.learner.predict(params, None, Minibatch(Stacks(None, x), np.zeros(2, int)))
-            for x in (frames, redden_to_green(None, frames))
+            agent.apply(params, Inputs(x)) for x in (frames, redden_to_green(None, frames))
         )
         return policy.kl_divergence(clean.log_probabilities, changed.log_probabilities).mean()
 
@@ -315,28 +312,32 @@ def sac_bindings(task="Chain", **overrides):
 
 def test_sac_by_hand():
     agent, _ = started(sac_bindings(SACAgent__target_entropy_share=0.5))
-    learner, logits = agent.learner, np.log([0.25, 0.75])
+    logits = np.log([0.25, 0.75])
     online = with_biases(
-        agent.weights.online, first_critic_head=[1, 2], second_critic_head=[0, 6], actor_head=logits
+        agent.weights.params, first_critic_head=[1, 2], second_critic_head=[0, 6], actor_head=logits
     )
     online["params"]["log_temperature"] = np.log(np.float32(2))
     target = with_biases(online, first_critic_head=[4, 9], second_critic_head=[5, 8])
-    weights = agent.weights._replace(online=online, target=target)
+    weights = agent.weights._replace(params=online, target=target)
     entropy = -(0.25 * logits[0] + 0.75 * logits[1])
     expected = 1 + 0.5 * (0.25 * 4 + 0.75 * 8 + 2 * entropy)
-    examples = learner.examples(weights, None, one_transition())
-    assert examples.target[0, 0] == pytest.approx(expected)
-    losses, outputs = learner.losses(online, None, examples)
+    batch = one_transition()._replace(target=agent.targets(weights, one_transition()))
+    assert batch.target[0, 0] == pytest.approx(expected)
+    losses = agent.losses(online, batch)
     assert losses[0] == pytest.approx(((expected - 2) ** 2 + (expected - 6) ** 2) / 2)
 
-    (params, changes), statistics = jax.grad(learner.further_loss, (0, 1), has_aux=True)(
-        online, outputs
-    )
+    # Plain descent shows the gradient, and an importance of 0 leaves the critics' own loss out.
+    agent.optax_optimizer = optax.sgd(1.0)
+    weights = weights._replace(optimizer=agent.optax_optimizer.init(online))
+    after, (_, statistics) = agent.update(weights, batch._replace(importance=0.0))
+    gradients = jax.tree.map(np.subtract, online, after.params)["params"]
     assert statistics["policy_loss"] == pytest.approx(-(0.25 * 0 + 0.75 * 2 + 2 * entropy))
-    assert params["params"]["log_temperature"] == pytest.approx(entropy - 0.5 * np.log(2))
-    assert not changes[..., :2].any() and changes[..., 2].all()
-    assert soft.soft_value(logits, np.zeros(2), 1) == pytest.approx(entropy)
-    actions = learner.choose(online, CELLS.frames[:1].repeat(2000, axis=0), np.arange(2000))
+    assert gradients["log_temperature"] == pytest.approx(entropy - 0.5 * np.log(2))
+    assert not flat([gradients["first_critic"], gradients["second_critic"]]).any()
+    assert gradients["actor"]["head"]["bias"].all()
+    assert soft_value(logits, np.zeros(2), 1) == pytest.approx(entropy)
+    many = Inputs(CELLS.frames[:1].repeat(2000, axis=0), noise=np.arange(2000))
+    actions = agent.act(online, many).action
     assert actions.mean() == pytest.approx(0.75, abs=0.03)
 
 
@@ -347,16 +348,16 @@ def test_sac_reaches_the_soft_values_of_its_learned_temperature(tmp_path):
     last = dm.train(tmp_path, [], sac_bindings(Runner__training_steps=3000, **overrides)).iloc[-1]
     assert last["train_entropy"] == pytest.approx(0.7 * np.log(2), abs=0.02)
     with StoredRun(tmp_path).restored() as (setup, _):
-        params = setup.agent.weights.online
-        outputs = setup.agent.learner.outputs(params, None, CELLS)
+        params = setup.agent.weights.params
+        outputs = setup.agent.apply(params, CELLS)
     alpha, values = float(np.exp(params["params"]["log_temperature"])), np.zeros(5)
     for _ in range(200):  # Soft value iteration.
         q_values = np.c_[0.8 * values[:4], 0.8 * values[1:] + [0, 0, 0, 1]]
         values[:4] = alpha * np.logaddexp(*(q_values.T / alpha))
     assert alpha < 0.15
-    np.testing.assert_allclose(outputs[..., :2], np.stack([q_values] * 2, -1), atol=0.02)
+    np.testing.assert_allclose(outputs.critics, np.stack([q_values] * 2, -1), atol=0.02)
     best = np.exp((q_values - values[:4, None]) / alpha)
-    np.testing.assert_allclose(jax.nn.softmax(outputs[..., 2]), best, atol=0.06)
+    np.testing.assert_allclose(jax.nn.softmax(outputs.logits), best, atol=0.06)
 
 
 SIX_PARTS = {f"JaxRainbowAgent__{name}": True for name in ("dueling", "double_dqn")}
@@ -398,7 +399,7 @@ def test_the_accelerators_path_learns_the_same(method, monkeypatch):
         for _ in range(65):
             next(rounds)
         assert agent.updates > 20
-        return flat(agent.weights)
+        return flat([agent.weights, agent.reward_moments])
 
     np.testing.assert_allclose(learned(True), learned(False), atol=1e-3)
 

@@ -6,6 +6,8 @@ from scipy import signal
 import dopamine_memento as dm
 from dopamine_memento import UserError
 from dopamine_memento.networks import augmentations as aug
+from dopamine_memento.networks.inputs import Inputs
+from dopamine_memento.replay.rollouts import Minibatch
 
 KEY = jax.random.key(0)
 FRAME = np.random.default_rng(0).integers(1, 256, (24, 24, 3), np.uint8)
@@ -18,7 +20,9 @@ def draws(augment, frame=FRAME, count=200, **options):
 @pytest.mark.parametrize("augment", aug.SHIPPED, ids=lambda f: f.__name__)
 def test_a_whole_sequence_changes_alike_and_sequences_differ(augment):
     images = jax.numpy.broadcast_to(FRAME, (8 * 3, 2, *FRAME.shape))
-    changed = np.array(jax.jit(aug.by_sequence, static_argnums=(0, 3))(augment, KEY, images, 8))
+    batch = Minibatch(Inputs(images, memory=np.zeros((8, 1))))  # A memory for each sequence.
+    batch = jax.jit(aug.apply_to, static_argnums=1)(batch, augment, KEY)
+    changed = np.array(batch.observation.frames)
     assert changed.shape == images.shape and changed.dtype == np.uint8
     sequences = changed.reshape(8, 6, -1)
     assert (sequences == sequences[:, :1]).all() and (changed != images).any()

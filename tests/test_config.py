@@ -6,6 +6,7 @@ from dopamine_memento import UserError, run_experiment, train
 from dopamine_memento.config import gin_files
 from dopamine_memento.config.configuration import Config
 from dopamine_memento.training.setup import Setup
+from dopamine_memento.workflows.sweep import sizing
 from tests.helpers import results, task_bindings
 
 # The published settings, from Dopamine's own files and the papers.
@@ -122,10 +123,30 @@ def test_an_experiment_checks_its_later_stages_at_the_start(tmp_path):
     assert not (tmp_path / "run").exists()
 
 
-def test_every_shipped_file_parses_over_a_complete_one():
-    for path in gin_files.SHIPPED.rglob("*.gin"):
-        name = path.relative_to(gin_files.SHIPPED).as_posix()
-        assert name.startswith("sweeps/") or Config().extend(["atari/rainbow.gin", name]).bindings
+SHIPPED = sorted(
+    path.relative_to(gin_files.SHIPPED).as_posix()
+    for path in gin_files.SHIPPED.rglob("*.gin")
+    if path.parent.name != "sweeps" and path.stem != "common"  # Those are built through others.
+)
+
+
+@pytest.mark.parametrize("name", SHIPPED)
+def test_every_shipped_file_builds_a_run_and_takes_effect(name):
+    """One that names no agent is an override, and goes over a complete one."""
+    names_an_agent = any(
+        str(getattr(statement, "key", "")) == "create_agent.agent_name"
+        for statement in gin_files.parse([name], [])
+    )
+    base = ["procgen/ppg.gin" if name.startswith("procgen/") else "atari/rainbow.gin"]
+    base += ["procgen/small.gin"] * name.endswith("check_cheap.gin")
+    base = [] if names_an_agent else base
+    before, config = Config().extend(base).bindings, Config().extend([*base, name])
+    changed = {key for key, value in config.bindings.items() if before.get(key, ...) != value}
+    assert changed or name in ("variants/horizon_3.gin", "procgen/sample_efficiency.gin")
+    command = "experiment" if config.binds("Experiment") else "train"
+    _, stages = sizing.build(command, config)  # It refuses a binding that would have no effect.
+    if base:
+        assert changed <= stages[0].bindings.keys()
 
 
 @pytest.mark.parametrize(

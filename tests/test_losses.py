@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dopamine_memento.agents.optimizers import create_optimizer
+from dopamine_memento.agents.q_learning import CategoricalLoss, TDLoss
 from dopamine_memento.losses import td
-from dopamine_memento.losses.categorical import CategoricalLoss
 
 
 @pytest.mark.parametrize(
@@ -17,7 +17,7 @@ from dopamine_memento.losses.categorical import CategoricalLoss
     [(td.huber, 2.0, 0.125), (td.huber, -0.5, 2.5), (td.squared, 2.0, 0.25), (td.squared, -0.5, 9)],
 )
 def test_td_loss(penalty, value, expected):
-    loss = td.TDLoss(penalty)
+    loss = TDLoss(penalty)
     target = loss.target(jnp.array([3.0]), 1.0, 0.5)
     assert target == 2.5
     assert loss(jnp.array([value]), target) == pytest.approx(expected)

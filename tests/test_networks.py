@@ -13,7 +13,7 @@ from dopamine_memento.training.setup import Setup
 
 def online_params(gin_file, *bindings):
     with Config().extend([gin_file], bindings).active():
-        return Setup().agent.weights.online["params"]
+        return Setup().agent.weights.params["params"]
 
 
 def count(params):

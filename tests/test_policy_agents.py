@@ -1,18 +1,24 @@
+import functools
+
 import jax
 import numpy as np
 import pytest
-from dopamine_memento.agents.minibatches import Minibatch, Rollout
-from dopamine_memento.agents.policy_agent import PolicyAgent
 
 from dopamine_memento import UserError, devices, measure_interference, run_experiment, train
+from dopamine_memento.agents.ppg import AuxiliaryPhase
+from dopamine_memento.agents.ppo import PPOAgent
 from dopamine_memento.config.configuration import Config
-from dopamine_memento.replay.frames import Stacks
+from dopamine_memento.networks.inputs import Inputs
+from dopamine_memento.replay.compiling import compile_block
+from dopamine_memento.replay.frames import FrameStore
+from dopamine_memento.replay.rollouts import Minibatch, Rollout
 from dopamine_memento.training.setup import Setup
 from dopamine_memento.training.stored_run import StoredRun
 from tests.helpers import policy_bindings, started
+from tests.lowering import lower_block
 from tests.test_interference import QUICK
 
-CELLS = Stacks(None, np.eye(4, dtype=np.float32)[:, None])
+CELLS = Inputs(np.eye(4, dtype=np.float32)[:, None])
 
 
 def flat(tree):
@@ -30,8 +36,7 @@ def test_agents_solve_a_chain_and_learn_its_values(agent, head, tmp_path):
     )
     assert table["train_average_length"].iloc[-1] < 4.2
     with StoredRun(tmp_path).restored() as (setup, _):
-        params = setup.weights["agent"]["network"].params
-        values = setup.agent.learner.predict(params, None, Minibatch(CELLS, np.ones(4, int))).value
+        values = setup.agent.apply(setup.agent.weights.params, CELLS).value
     np.testing.assert_allclose(values, 0.8 ** np.arange(3, -1, -1), atol=0.03)
 
 
@@ -61,16 +66,14 @@ def test_the_whole_policy_loss_and_both_gradient_clips():
         "Chain", PPOAgent__max_gradient_element=1, PPOAgent__max_gradient_norm=2
     )
     agent, _ = started(bindings)
-    learner, weights = agent.learner, agent.weights["network"]
-    clipped, _ = learner.clipping.update(
-        gradient := np.array([9.0] * 4 + [-0.5] * 48), learner.clipping.init(gradient)
+    clipped, _ = agent.clipping.update(
+        gradient := np.array([9.0] * 4 + [-0.5] * 48), agent.clipping.init(gradient)
     )
     np.testing.assert_allclose(clipped, [0.5] * 4 + [-0.25] * 48)
     # A network of zeros has a uniform policy and values of 0.
-    weights = weights._replace(params=jax.tree.map(np.zeros_like, weights.params))
+    weights = agent.weights._replace(params=jax.tree.map(np.zeros_like, agent.weights.params))
     batch = Minibatch(
         CELLS,
-        previous_action=np.zeros(4, int),
         value_target=np.array([2.0, -1, 99, 99]),
         mask=np.array([True, True, False, False]),
         old_log_probabilities=np.log([[0.25, 0.75]] * 4),
@@ -78,30 +81,34 @@ def test_the_whole_policy_loss_and_both_gradient_clips():
         action=np.array([0, 1, 0, 0]),
         advantage=np.array([1.0, 3, 99, 99]),
         old_log_probability=np.log([0.25, 0.75, 0.25, 0.25]),
+        entropy_weight=0.01,
         seed=0,
     )
-    _, statistics = learner.policy_update(weights, (None, 0.01, 0), batch)
+    _, statistics = agent.update(weights, batch)
     expected = -(1.2 * 1 + 2 / 3 * 3) / 2 + 0.25 * (4 + 1) / 2 - 0.01 * np.log(2)
     assert statistics["loss"] == pytest.approx(expected)
-    _, statistics = learner.auxiliary_update(None, weights, None, batch)
+    _, statistics = AuxiliaryPhase().update(agent, weights, batch)
     assert statistics["auxiliary_value_loss"] == pytest.approx((4 + 1) / 4)
     assert statistics["auxiliary_kl"] == pytest.approx(0.25 * np.log(0.5) + 0.75 * np.log(1.5))
 
 
 def test_the_auxiliary_phase_lowers_the_value_error_while_the_policy_stays(monkeypatch):
-    phase, seen = PolicyAgent._auxiliary_phase, []
+    compile_for, seen = AuxiliaryPhase.compile_for, []
 
-    def watched(agent, rows, settings):
+    def watched(agent, phase, rows):
         ring = agent.experience
-        acted, targets = Rollout.read(ring, rows).acted, agent._value_targets
-        before = agent._predict_stored(ring, rows, None, 1)
-        phase(agent, rows, settings)
-        after = agent._predict_stored(ring, rows, None, 1)
+        acted, targets = Rollout.read(ring, rows).acted, agent.value_targets
+        before = agent.predict_stored(ring, rows, None, 1)
+        phase(rows)
+        after = agent.predict_stored(ring, rows, None, 1)
         changes = before.log_probabilities - after.log_probabilities
         kl = (np.exp(before.log_probabilities) * changes).sum(axis=-1)[acted].mean()
         seen.append((*(((p.value - targets) ** 2)[acted].mean() for p in (before, after)), kl))
 
-    monkeypatch.setattr(PolicyAgent, "_auxiliary_phase", watched)
+    def compile_watched(settings, agent):
+        return functools.partial(watched, agent, compile_for(settings, agent))
+
+    monkeypatch.setattr(AuxiliaryPhase, "compile_for", compile_watched)
     overrides = {"PPOAgent__value_weight": 0, "AuxiliaryPhase__num_epochs": 6}
     _, rounds = started(policy_bindings("Chain", "ppg", **overrides))
     while not seen:
@@ -113,13 +120,13 @@ def test_the_auxiliary_phase_lowers_the_value_error_while_the_policy_stays(monke
 @pytest.mark.parametrize("scaling", ["fragment", "discounted_return"])
 def test_the_reset_step_reaches_no_loss_or_statistic(scaling, monkeypatch):
     """Nonsense in place of what is recorded for a reset step changes nothing."""
-    act, observe = PolicyAgent.act, PolicyAgent.observe
+    act, observe = PPOAgent.select_actions, PPOAgent.observe
 
     def act_with_nonsense(agent, step):
         actions = act(agent, step)
         time = agent.experience.rows[-1] % 16
-        agent._log_probabilities[time, step.is_last] = -7
-        agent._values[time, step.is_terminal] = 1e4
+        agent.recorded.log_probabilities[time, step.is_last] = -7
+        agent.recorded.value[time, step.is_terminal] = 1e4
         return np.where(step.is_last, 1 - actions, actions)
 
     def learn():
@@ -127,12 +134,12 @@ def test_the_reset_step_reaches_no_loss_or_statistic(scaling, monkeypatch):
         agent, rounds = started(bindings)
         steps = sum(next(rounds)[0] for _ in range(16 * 5))
         assert steps < 0.8 * 16 * 5 * 8
-        return flat(agent.weights).tolist(), agent.pop_summary()
+        return flat([agent.weights, agent.reward_moments]).tolist(), agent.pop_summary()
 
     clean = learn()
-    monkeypatch.setattr(PolicyAgent, "act", act_with_nonsense)
+    monkeypatch.setattr(PPOAgent, "select_actions", act_with_nonsense)
     monkeypatch.setattr(
-        PolicyAgent, "observe", lambda a, step, r: observe(a, step, r + 500 * step.is_first)
+        PPOAgent, "observe", lambda a, step, r: observe(a, step, r + 500 * step.is_first)
     )
     assert learn() == clean
 
@@ -154,11 +161,9 @@ def test_only_a_shared_value_head_trains_the_policys_torso(head):
 
     def torso_gradient(field):
         def total(params):
-            return getattr(
-                agent.learner.predict(params, None, Minibatch(CELLS, np.zeros(4, int))), field
-            ).sum()
+            return agent.apply(params, CELLS)[field].sum()
 
-        return flat(jax.grad(total)(agent.weights["network"].params)["params"]["torso"])
+        return flat(jax.grad(total)(agent.weights.params)["params"]["torso"])
 
     assert torso_gradient("value").any() == (head == "shared")
     assert torso_gradient("auxiliary_values").any()
@@ -167,7 +172,7 @@ def test_only_a_shared_value_head_trains_the_policys_torso(head):
 def test_the_recipes_network():
     with Config().extend(["procgen/ppg.gin"]).active():
         agent = Setup().agent
-    network, variables = agent.learner.network, agent.weights["network"].params
+    network, variables = agent.model, agent.weights.params
     torso = variables["params"]["torso"]
     assert torso["Conv_0"]["kernel"].shape == (3, 3, 6, 32)
     assert np.abs(torso["Conv_0"]["kernel"]).max() == pytest.approx(54**-0.5, rel=0.01)
@@ -175,12 +180,11 @@ def test_the_recipes_network():
     assert variables["params"]["policy"]["kernel"].shape == (256 + 15, 15)
 
     frames = np.random.default_rng(0).integers(256, size=(4, 2, 16, 16, 3), dtype=np.uint8)
-    variables = jax.jit(network.init)(jax.random.key(0), frames, np.zeros(4, int))
+    inputs = Inputs(frames, previous_action=np.zeros(4, int))
+    variables = jax.jit(network.init)(jax.random.key(0), inputs)
 
     def after_first_pool(**rngs):
-        _, state = network.apply(
-            variables, frames, np.zeros(4, int), rngs=rngs, capture_intermediates=True
-        )
+        _, state = network.apply(variables, inputs, rngs=rngs, capture_intermediates=True)
         return np.array(state["intermediates"]["torso"]["Dropout_0"]["__call__"][0])
 
     factors = after_first_pool(dropout=jax.random.key(1)) / after_first_pool()
@@ -195,7 +199,7 @@ def test_the_accelerators_path_learns_the_same(monkeypatch):
         agent, rounds = started(policy_bindings("Chain", "ppg", **overrides))
         for _ in range(16 * 9):
             next(rounds)
-        return flat(agent.weights["network"].params)
+        return flat(agent.weights.params)
 
     np.testing.assert_allclose(learned(True), learned(False), atol=1e-4)
 
@@ -206,16 +210,14 @@ def test_both_phases_of_the_recipe_lower_for_accelerators(platform, monkeypatch)
     with Config().extend(["procgen/ppg.gin"]).active():
         agent = Setup().agent
         floats, ints = np.zeros((8, 1750), np.float32), np.zeros((8, 1750), np.int32)
-        stacks, old = Stacks(np.stack([ints] * 2, -1), None), np.stack([floats] * 15, -1)
-        batches = Minibatch(stacks, ints, floats, ints == 0, old, floats, ints, floats, floats)
-        batches = batches._replace(seed=ints[:, 0])
-        mirror = jax.ShapeDtypeStruct((449_752, 64 * 64 * 3), np.uint8)
-        for block, arguments in (
-            (agent._policy_block, ((mirror, 0.01, 0), batches)),
-            (agent._auxiliary_block, (mirror, batches)),
-        ):
-            exported = jax.export.export(block, platforms=[platform])
-            assert exported(agent.weights["network"], *arguments).platforms == (platform,)
+        frames = FrameStore(agent.spec, 1, on_device=True).take(np.stack([ints] * 2, -1))
+        inputs, old = Inputs(frames, floats, ints, ints == 0), np.stack([floats] * 15, -1)
+        batches = Minibatch(inputs, floats, ints == 0, old, floats, ints, floats, floats)
+        batches = batches._replace(entropy_weight=floats[:, 0], seed=ints[:, 0])
+        auxiliary_block = compile_block(functools.partial(agent.auxiliary.update, agent))
+        for block, loss in ((agent.update_block, "loss"), (auxiliary_block, "auxiliary_kl")):
+            shapes = lower_block(block, agent.weight_shapes, batches, [], platform, 449_752)
+            assert loss in shapes and set(shapes.values()) == {(8,)}
 
 
 def test_memento_passes_the_plateau_with_ppo(tmp_path):

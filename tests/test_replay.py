@@ -8,6 +8,8 @@ from hypothesis import strategies as st
 from dopamine_memento.interfaces import EnvSpec
 from dopamine_memento.messages import UserError
 from dopamine_memento.replay.buffer import ReplayBuffer
+from dopamine_memento.replay.frames import look_up, mirror_of
+from dopamine_memento.replay.ring import StepLayout
 from dopamine_memento.replay.samplers import PrioritizedSamplingDistribution, UniformSampler
 from dopamine_memento.replay.sum_tree import SumTree
 from tests.helpers import make_step
@@ -18,8 +20,10 @@ GAMMA = 0.9
 
 def create_buffer(lanes=1, capacity=8, horizon=1, stack=1, sampler=UniformSampler, mirror=False):
     rng = np.random.default_rng(0)
-    buffer = ReplayBuffer(SPEC, stack, lanes, horizon, GAMMA, sampler, rng, capacity, 4, mirror)
-    buffer.allocate(num_start_states=2)
+    buffer = ReplayBuffer(
+        StepLayout(SPEC, stack), lanes, horizon, sampler, rng, capacity, 4, mirror
+    )
+    buffer.allocate()
     return buffer
 
 
@@ -65,12 +69,10 @@ def add_round(buffer, played, row):
     buffer.add(step, step.reward / 2)
 
 
-def read_out(buffer, ids):
-    batch, mirror = buffer.transitions(ids), buffer.ring.frames.mirror
-    first, last = (
-        stacks.frames[..., 0] if mirror is None else stacks.look_up(mirror, (1,))[..., 0]
-        for stacks in (batch.observation, batch.next_observation)
-    )
+def read_out(buffer, ids, horizon):
+    batch = buffer.ring.transitions(ids, horizon, GAMMA)
+    batch = look_up(batch, mirror_of(batch))
+    first, last = batch.observation.frames[..., 0], batch.next_observation.frames[..., 0]
     scores = buffer.ring.read("score", ids)
     return np.column_stack([first, batch.action, batch.reward, batch.discount, last, scores])
 
@@ -105,7 +107,8 @@ def test_replay_equals_a_naive_twin(lanes, capacity, horizon, stack, sampler, se
         if expected:
             ids = np.append(buffer.sample(2)[0], list(expected) if newest % 9 == 0 else [])
             ids = ids.astype(int)
-            np.testing.assert_allclose(read_out(buffer, ids), [expected[i] for i in ids], atol=1e-5)
+            found = read_out(buffer, ids, horizon)
+            np.testing.assert_allclose(found, [expected[i] for i in ids], atol=1e-5)
             buffer.report_losses(ids, rng.random(len(ids)))
 
 
@@ -158,6 +161,6 @@ def test_a_late_loss_does_not_reach_the_slots_next_owner():
 
 def test_a_buffer_too_big_for_the_machine_is_refused():
     spec = EnvSpec("test", "test", "test", (10_000, 10_000), "uint8", 2)
-    buffer = ReplayBuffer(spec, 4, 1, 1, GAMMA, UniformSampler, np.random.default_rng(0))
+    buffer = ReplayBuffer(StepLayout(spec, 4), 1, 1, UniformSampler, np.random.default_rng(0))
     with pytest.raises(UserError, match=r"GB.*ReplayBuffer.max_capacity"):
         buffer.allocate()

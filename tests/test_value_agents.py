@@ -1,12 +1,13 @@
 import jax
 import numpy as np
 import pytest
-from dopamine_memento.agents.value_agent import compile_updates
-from dopamine_memento.agents.value_settings import linearly_decaying_epsilon
 
 from dopamine_memento import devices, train
+from dopamine_memento.agents.replay_agent import linearly_decaying_epsilon
+from dopamine_memento.networks.inputs import Inputs
 from dopamine_memento.training.stored_run import StoredRun
-from tests.helpers import started, task_bindings
+from tests.helpers import make_step, started, task_bindings
+from tests.lowering import lower_block
 
 
 @pytest.mark.parametrize(
@@ -36,9 +37,8 @@ def test_agents_reach_the_known_values_of_a_chain(agent, settings, tmp_path):
     )
     train(tmp_path, [], bindings)
     with StoredRun(tmp_path).restored() as (setup, checkpoint):
-        q_values = setup.agent.learner.q_values(
-            setup.agent.weights.online, np.eye(4, dtype=np.float32)[:, None]
-        )
+        cells = Inputs(np.eye(4, dtype=np.float32)[:, None])
+        q_values = setup.agent.apply(setup.agent.weights.params, cells).q_values
         masses = checkpoint.state("agent")["replay"]["sampler"]["masses"]
     forward = 0.8 ** np.arange(3, -1, -1)
     # Uncorrected n-step returns include the few exploratory actions.
@@ -61,7 +61,7 @@ def test_the_published_cadence_holds_for_any_lane_count(lanes):
         assert 0 <= behind <= (0 if lanes == 1 else lanes // 2)
         if (kernel != (kernel := np.array(jax.tree.leaves(agent.weights.target)[-1]))).any():
             copies.append(200 + 4 * agent.updates)
-            np.testing.assert_array_equal(kernel, jax.tree.leaves(agent.weights.online)[-1])
+            np.testing.assert_array_equal(kernel, jax.tree.leaves(agent.weights.params)[-1])
     late = np.array(copies) - [320, 640, 960, 1280, 1600]
     assert (late >= 0).all() and (late < max(lanes, 4)).all()
 
@@ -75,7 +75,7 @@ def test_epsilon_follows_the_published_schedule():
 def test_an_evaluation_policy_is_frozen():
     agent, rounds = started(task_bindings("Chain", JaxDQNAgent__epsilon_eval=0))
     observations = np.random.default_rng(0).normal(size=(200, 1, 4)).astype(np.float32)
-    step = type("Step", (), {"observation": observations})
+    step = make_step(observations)
     policy = agent.policy([0])
     before = policy(step)
     for _ in range(200):
@@ -100,7 +100,7 @@ def test_the_accelerators_path_learns_the_same(monkeypatch):
         )
         while agent.updates < 60:
             next(rounds)
-        return np.concatenate([leaf.ravel() for leaf in jax.tree.leaves(agent.weights.online)])
+        return np.concatenate([leaf.ravel() for leaf in jax.tree.leaves(agent.weights.params)])
 
     np.testing.assert_allclose(learned(True), learned(False), atol=1e-4)
 
@@ -119,8 +119,7 @@ def test_the_update_step_lowers_for_accelerators(platform, gin_file, monkeypatch
     for _ in range(10):
         next(rounds)
     ids, importance = agent.replay.sample(8)
-    full_mirror = jax.ShapeDtypeStruct((1_000_200, 84 * 84), np.uint8)
-    exported = jax.export.export(compile_updates(agent.learner), platforms=[platform])(
-        agent.weights, full_mirror, (agent.replay.transitions(ids), importance, None)
-    )
-    assert exported.platforms == (platform,) and "stablehlo.while" in exported.mlir_module()
+    batches = agent.experience.transitions(ids, agent.update_horizon, agent.gamma)
+    batches = batches._replace(importance=importance)
+    shapes = lower_block(agent.update_block, agent.weights, batches, [], platform, 1_000_200)
+    assert shapes == ((8, 32), {"loss": (8,)})
