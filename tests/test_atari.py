@@ -8,10 +8,12 @@ import cv2
 import numpy as np
 import pytest
 
-from dopamine_memento.envs import atari, snapshots
+from dopamine_memento.envs import atari
 from dopamine_memento.envs.atari import AtariPreprocessing, create_atari_environment, unwrap_reward
 from dopamine_memento.envs.games import ATARI_GAMES
+from dopamine_memento.envs.snapshots import verify_snapshots
 from dopamine_memento.messages import UserError
+from dopamine_memento.store import snapshots
 from tests.helpers import advance, open_pool, run_python
 
 
@@ -135,11 +137,11 @@ def test_another_emulator_version_rebuilds_a_snapshot_or_refuses_it(name):
     lane, game = lane_after(name, 80)
     snapshot = lane.snapshot()
     state = snapshot.emulator_state | {"emulator": "ale-py 0.0", "ale": b"another format"}
-    (rebuilt,) = snapshots.verify([dataclasses.replace(snapshot, emulator_state=state)], game, 4)
+    (rebuilt,) = verify_snapshots([dataclasses.replace(snapshot, emulator_state=state)], game, 4)
     assert future_of(rebuilt) == future_of(snapshot)
     state["executed_actions"] = state["executed_actions"][:-7]
     with pytest.raises(UserError, match="cannot reproduce"):
-        snapshots.verify([dataclasses.replace(snapshot, emulator_state=state)], game, 4)
+        verify_snapshots([dataclasses.replace(snapshot, emulator_state=state)], game, 4)
 
 
 def test_preprocessing_equals_a_naive_twin():
@@ -250,11 +252,11 @@ def test_each_mode_and_difficulty_is_a_game_of_its_own():
     flavours = [{}, {"mode": 1}, {"difficulty": 1}, {"mode": 0, "difficulty": 0}]
     games, screens, plateaus = zip(*(start(**flavour) for flavour in flavours), strict=True)
     assert len(set(screens)) == 3 and screens[0] == screens[3]
-    snapshots.verify([plateaus[1]], games[1], 1)
-    snapshots.verify([plateaus[0]], games[3], 1)
+    verify_snapshots([plateaus[1]], games[1], 1)
+    verify_snapshots([plateaus[0]], games[3], 1)
     for snapshot, game in ((0, 1), (1, 0), (2, 0)):
         with pytest.raises(UserError, match=r"taken with create_atari_environment\.mode"):
-            snapshots.verify([plateaus[snapshot]], games[game], 1)
+            verify_snapshots([plateaus[snapshot]], games[game], 1)
     with pytest.raises(UserError, match=r"difficulty: SpaceInvaders has \[0, 1\], not 2"):
         create_atari_environment("SpaceInvaders", difficulty=2)
 

@@ -165,7 +165,7 @@ def test_a_run_learns_from_the_bonus_keeps_it_out_of_scores_and_resumes_exactly(
     assert results(tmp_path / "pieces") == (metrics, episodes)
     assert {episode["return"] for episode in episodes} == {0}
     with StoredRun(tmp_path / "whole").restored() as (setup, checkpoint):
-        setup.agent.allocate(0)
+        setup.agent.allocate()
         checkpoint.fill(ring := setup.agent.experience)
         assert setup.rewards.weights[0].frames == metrics[-1]["agent_steps"]  # Not evaluation's.
     slots = np.arange(ring.num_slots)

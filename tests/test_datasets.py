@@ -95,7 +95,7 @@ def test_an_export_equals_the_replay_and_reads_back_as_it(runs, tmp_path, name):
     expected = episodes_in(ring)
     assert ring.rows.start > 0 and len(exported) == len(expected) > 2
     for episode, ids in zip(exported, expected, strict=True):
-        frames = ring.stacks(ids).frames[:, -1, ..., None]
+        frames = ring.inputs(ids).frames[:, -1, ..., None]
         np.testing.assert_array_equal(column(episode, "observation"), frames)
         assert list(column(episode, "action")[:-1]) == list(ring.read("previous_action", ids[1:]))
         assert list(column(episode, "reward")[:-1]) == list(ring.read("reward", ids[1:]))
@@ -170,10 +170,10 @@ def test_colours_keep_their_order(tmp_path):
     short += ["JaxDQNAgent.network = @SmallTorso", "Runner.evaluation_steps = 0"]
     dm.train(tmp_path, ["procgen/dqn.gin"], short)
     ring, out = ring_of(tmp_path), dm.export_dataset(tmp_path)
-    frames = ring.stacks(episodes_in(ring)[0]).frames
+    frames = ring.inputs(episodes_in(ring)[0]).frames
     np.testing.assert_array_equal(column(read_plainly(out)[0], "observation"), frames[:, 0])
     np.testing.assert_array_equal(
-        ring_of(tmp_path, dataset=out).stacks(np.arange(6)).frames, frames
+        ring_of(tmp_path, dataset=out).inputs(np.arange(6)).frames, frames
     )
 
 

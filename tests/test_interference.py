@@ -5,11 +5,11 @@ import gymnasium
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from dopamine_memento.agents.value_agent import Cadence
 from hypothesis import given
 from hypothesis import strategies as st
 
 from dopamine_memento import UserError, measure_interference, train
+from dopamine_memento.agents.q_learning import CategoricalLoss
 from dopamine_memento.interference import contexts
 from dopamine_memento.interference.matrix import Probe
 from dopamine_memento.interference.measure import _partition
@@ -17,11 +17,10 @@ from dopamine_memento.interference.partition import episode_numbers, partition
 from dopamine_memento.interference.settings import Interference
 from dopamine_memento.interference.sources import StoredSources
 from dopamine_memento.launchers import main
-from dopamine_memento.losses.categorical import CategoricalLoss
 from dopamine_memento.reports.findings import interference_verdict
 from dopamine_memento.store.log_reading import read_rows
 from dopamine_memento.training.stored_run import StoredRun
-from tests.helpers import command_line, fingerprint, task_bindings
+from tests.helpers import command_line, fingerprint, started, task_bindings
 
 QUICK = ["Interference.num_updates = 200", "Interference.trace_points = 2"]
 
@@ -105,7 +104,7 @@ def test_a_row_does_not_depend_on_the_order_of_rows(conflicting):
     split = _partition(problem, settings, np.random.default_rng(0))
 
     def rows(order):
-        probe = Probe(problem, split.contexts, settings, np.random.default_rng(0))
+        probe = Probe(setup.agent, problem, split.contexts, settings, np.random.default_rng(0))
         return {
             row: probe.train_on(split.contexts[row].training, np.random.default_rng(row)).held_out
             for row in order
@@ -177,8 +176,10 @@ def test_the_categorical_measure_is_the_kl():
 
 
 def test_the_targets_age():
-    cadence = Cadence(20_000, 4, 8_000, 16)
-    assert [cadence.target_age(updates) for updates in (0, 992, 1008, 1024)] == [0, 992, 0, 16]
+    periods = {"min_replay_history": 20_000, "update_period": 4, "target_update_period": 8_000}
+    overrides = {f"JaxDQNAgent__{name}": value for name, value in periods.items()}
+    agent, _ = started(task_bindings("Chain", JaxDQNAgent__block_updates=16, **overrides))
+    assert [agent.target_age(updates) for updates in (0, 992, 1008, 1024)] == [0, 992, 0, 16]
 
 
 def test_sampling_dynamics_count_every_sample(tmp_path):

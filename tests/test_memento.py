@@ -5,10 +5,11 @@ import numpy as np
 import pytest
 
 from dopamine_memento import UserError, evaluate, run_experiment, train
-from dopamine_memento.envs import snapshots
-from dopamine_memento.memento import controls, forks, plateaus
+from dopamine_memento.memento import forks, plateaus
+from dopamine_memento.memento.relay import Relay
 from dopamine_memento.reports.findings import summarize
 from dopamine_memento.reports.results import Run
+from dopamine_memento.store import snapshots
 from dopamine_memento.store.run_directory import RunDirectory
 from dopamine_memento.training.stored_run import StoredRun
 from tests.helpers import (
@@ -163,7 +164,7 @@ def test_a_bad_parent_stops_the_run_before_anything_is_written(parent, tmp_path)
 
 def test_the_relay_hands_over_for_good_and_starts_again_with_the_episode():
     stages = [lambda seed, action=action: lambda step: np.full(2, action) for action in range(3)]
-    policy = controls.relay(stages, [2, 5])([0])
+    policy = Relay(stages, [2, 5], [0])
     moments = [([0, 0], [0, 0]), ([1, 1], [2, 1]), ([2, 2], [1, 6]), ([3, 0], [5, 0])]
     actions = [
         policy(make_step(np.zeros(2), episode_step=step, score=score)).tolist()

@@ -3,9 +3,9 @@ import numpy as np
 import pytest
 
 import dopamine_memento as dm
-from dopamine_memento.envs import snapshots
 from dopamine_memento.envs.games import MINATAR_GAMES
 from dopamine_memento.envs.minatar import create_minatar_environment
+from dopamine_memento.envs.snapshots import verify_snapshots
 from dopamine_memento.store import storage
 from tests.helpers import advance, open_pool, results, run_python
 
@@ -46,7 +46,7 @@ def test_a_stored_state_restores_exactly_and_each_launch_has_its_own_noise(name,
     with open_pool(game, 16, limit=4) as envs:
         envs.restart([0])
         start = [advance(envs, 0) for _ in range(4)][-1][1][0].plateau
-        envs.restart([1], snapshots.verify([start], game, 1))
+        envs.restart([1], verify_snapshots([start], game, 1))
         seen = np.stack([advance(envs, n % 3)[0].observation for n in range(20)], axis=1)
     assert len(np.unique(seen, axis=0)) > 1
 

@@ -10,8 +10,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dopamine_memento.envs import snapshots
 from dopamine_memento.envs.gym import GymGame, create_gym_environment
+from dopamine_memento.envs.snapshots import verify_snapshots
 from dopamine_memento.interfaces import IDLE
 from dopamine_memento.messages import UserError
 from tests.helpers import advance, open_pool, run_python
@@ -121,7 +121,7 @@ def test_an_unrepeatable_environment_refuses_snapshots_but_resumes_with_new_epis
         envs.restart([0])
         advance(envs, 0)
         with pytest.raises(UserError, match="does not repeat"):
-            snapshots.verify([envs._groups[0]._group._lanes[0].snapshot()], game, 1)
+            verify_snapshots([envs._groups[0]._group._lanes[0].snapshot()], game, 1)
         envs.set_state(envs.get_state())
         assert advance(envs, 0)[0].is_first[0]
 

@@ -7,9 +7,10 @@ import pytest
 
 from dopamine_memento import UserError, evaluate, run_experiment, train, write_report
 from dopamine_memento.config.configuration import Config
-from dopamine_memento.envs import procgen, snapshots
+from dopamine_memento.envs import procgen
 from dopamine_memento.envs.games import PROCGEN_GAMES
 from dopamine_memento.envs.procgen import create_procgen_environment
+from dopamine_memento.store import snapshots
 from dopamine_memento.training.setup import Setup
 from tests.helpers import advance, command_line, open_pool, policy_bindings, results, run_python
 from tests.test_reports import Page
@@ -88,7 +89,7 @@ def levels_played(files, seed, for_evaluation, episodes):
         emulator.reset(power_on=False)
         # As the game itself reports it.
         levels.append(int(emulator._pool.step(np.zeros(1, np.int32))[-1]["level_seed"][0]))
-        assert levels[-1] == emulator.level()
+        assert levels[-1] == emulator.info()["level"]
     return set(levels)
 
 

@@ -17,7 +17,7 @@ from dopamine_memento.memento.forks import fork
 from dopamine_memento.store import storage
 from dopamine_memento.store.checkpoints import Checkpoints
 from dopamine_memento.store.run_directory import RunDirectory
-from dopamine_memento.store.weights import load_weights, save_weights
+from dopamine_memento.store.weights import arrange, read_arrays, save_weights
 from dopamine_memento.training.stored_run import StoredRun
 from tests.helpers import ROOT, fingerprint, results, task_bindings
 from tests.isolation import isolated
@@ -108,7 +108,7 @@ def test_nothing_is_pruned_until_its_successor_has_been_read_back(run, spoilt, m
 def test_weights_keep_their_types(tmp_path):
     tree = {"a": jnp.arange(3, dtype=jnp.bfloat16) / 3, "b": {"count": np.array(7)}}
     save_weights(tmp_path / "weights", tree)
-    read = load_weights(tmp_path / "weights", tree)
+    read = arrange(read_arrays(tmp_path / "weights"), tree, tmp_path / "weights")
     assert read["a"].dtype == jnp.bfloat16 and (read["a"] == tree["a"]).all()
     assert read["b"]["count"] == 7
 

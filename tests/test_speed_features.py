@@ -7,7 +7,7 @@ import pytest
 
 from dopamine_memento import UserError, benchmark, devices, load_baselines, train
 from dopamine_memento.config.configuration import Config
-from dopamine_memento.training.training import Runner
+from dopamine_memento.training.training import Training
 from dopamine_memento.workflows.benchmark import suite
 from dopamine_memento.workflows.benchmark.timing import Part
 from tests.benchmark_parts import half_done, stuck
@@ -35,14 +35,14 @@ EVALUATED = ["create_runner.schedule = 'continuous_train_and_eval'", "Runner.eva
 def test_nothing_is_traced_after_the_first_iteration(
     files, bindings, tmp_path, monkeypatch, caplog
 ):
-    run_iteration, traces = Runner._run_iteration, []
+    run_iteration, traces = Training._run_iteration, []
 
-    def counted(runner, log):
+    def counted(training, log):
         caplog.clear()
-        run_iteration(runner, log)
+        run_iteration(training, log)
         traces.append(sum("Finished tracing" in message for message in caplog.messages))
 
-    monkeypatch.setattr(Runner, "_run_iteration", counted)
+    monkeypatch.setattr(Training, "_run_iteration", counted)
     with jax.log_compiles(), caplog.at_level(logging.WARNING):
         train(tmp_path, files, [*bindings, *EVALUATED, "Runner.num_iterations = 4"])
     assert traces[0] > 0 and traces[1:] == [0, 0, 0]

@@ -14,9 +14,8 @@ import dopamine_memento as dm
 from dopamine_memento import UserError
 from dopamine_memento.config.configuration import Config
 from dopamine_memento.config.setting_kinds import RESUMABLE
-from dopamine_memento.envs import snapshots
 from dopamine_memento.reports.study import Study
-from dopamine_memento.store import storage
+from dopamine_memento.store import snapshots, storage
 from dopamine_memento.store.log_reading import read_metrics, read_rows
 from dopamine_memento.store.run_directory import RunDirectory
 from dopamine_memento.store.weights import read_arrays

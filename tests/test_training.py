@@ -5,9 +5,9 @@ import signal
 import imageio_ffmpeg
 import numpy as np
 import pytest
-from dopamine_memento.agents.value_agent import ValueAgent
 
 from dopamine_memento import UserError, evaluate, train
+from dopamine_memento.agents.replay_agent import ReplayAgent
 from dopamine_memento.store.log_reading import final_score
 from dopamine_memento.store.run_directory import locked
 from dopamine_memento.training.evaluation import play_episodes
@@ -76,7 +76,7 @@ def test_evaluation_changes_nothing_in_training(unbroken, tmp_path):
 def test_a_run_that_is_stopped_moved_and_extended_equals_an_unbroken_one(
     unbroken, tmp_path, monkeypatch
 ):
-    learn = ValueAgent.learn
+    learn = ReplayAgent.learn
 
     def learn_and_signal(agent):
         before = agent.updates
@@ -84,7 +84,7 @@ def test_a_run_that_is_stopped_moved_and_extended_equals_an_unbroken_one(
         if before < 260 <= agent.updates:
             os.kill(os.getpid(), signal.SIGTERM)
 
-    monkeypatch.setattr(ValueAgent, "learn", learn_and_signal)
+    monkeypatch.setattr(ReplayAgent, "learn", learn_and_signal)
     train(tmp_path / "first", SMALL_RAINBOW, [*BINDINGS, "Runner.num_iterations = 1"])
     moved = (tmp_path / "first").rename(tmp_path / "moved")
     with pytest.raises(KeyboardInterrupt):

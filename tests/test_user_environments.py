@@ -15,10 +15,11 @@ from gymnasium import spaces, wrappers
 import dopamine_memento as dm
 from dopamine_memento import UserError
 from dopamine_memento.config.configuration import Config
-from dopamine_memento.envs import snapshots
 from dopamine_memento.envs.atari import create_atari_environment
 from dopamine_memento.envs.gym import create_gym_environment
+from dopamine_memento.envs.snapshots import verify_snapshots
 from dopamine_memento.envs.tasks import Chain, Recall
+from dopamine_memento.store import snapshots
 from dopamine_memento.training.evaluation import play_episodes
 from dopamine_memento.training.setup import Runner, Setup, create_game
 from tests.helpers import advance, open_pool, run_python, task_bindings
@@ -151,7 +152,7 @@ def test_lanes_and_launches_have_their_own_noise_and_one_seed_repeats_it(source)
     launched = play(game, 64, [start])
     assert start.step == 3 and np.mean(scores(launched)) == pytest.approx(3 + 5, abs=0.6)
     assert len(set(scores(launched[:8]))) > 2 and 1.2 < np.std(scores(launched)) < 2
-    snapshots.verify([episode.plateau for episode in launched], game, 1)
+    verify_snapshots([episode.plateau for episode in launched], game, 1)
     setup_of(lambda: Coins(source, lock=3)).check_environment(launches=True)
 
 
@@ -397,9 +398,9 @@ def test_wrapped_games_keep_their_names_and_their_old_snapshots(tmp_path):
     assert json.loads((tmp_path / "manifest.json").read_text())["game"] == "ALE/Pong-v5"
     snapshot = snapshots.load(tmp_path / "best_plateau.npz")
     with pytest.raises(UserError, match="plays ALE/Qbert-v5"):
-        snapshots.verify([snapshot], game_of(lambda: wrapped_atari("Qbert")), 1)
+        verify_snapshots([snapshot], game_of(lambda: wrapped_atari("Qbert")), 1)
     old = type(snapshot)(**vars(snapshot) | {"game": "AtariEnv"})
-    assert snapshots.verify([old], game_of(wrapped_atari), 1)[0].game == "ALE/Pong-v5"
+    assert verify_snapshots([old], game_of(wrapped_atari), 1)[0].game == "ALE/Pong-v5"
 
 
 @pytest.mark.parametrize("wrap", [lambda env: env, wrappers.RecordEpisodeStatistics])
