@@ -22,7 +22,7 @@ from dopamine_memento.messages import UserError, cause_in
 from dopamine_memento.training.setup import Setup
 from dopamine_memento.training.stored_run import StoredRun
 from dopamine_memento.workflows.benchmark import commands
-from dopamine_memento.workflows.benchmark.timing import Part, Row, duration
+from dopamine_memento.workflows.benchmark.timing import Part, Row, game_binding, timed
 from dopamine_memento.workflows.experiment import run_experiment
 from dopamine_memento.workflows.train import train
 
@@ -39,10 +39,6 @@ _SMALL_ATARI = [
     "ReplayBuffer.batch_size = 8",
     "create_torso.width = 0.25",
 ]
-
-
-def _game(name: str) -> str:
-    return f"create_atari_environment.game_name = {name!r}"
 
 
 def _labelled(title: str) -> str:
@@ -94,14 +90,13 @@ def training(game: str, seconds: float, scratch: Path, *files: str) -> Iterator[
         machine_name = f"{devices.describe_device()}, jax {jax.__version__}"
         yield Row(f"Host of {machine_name}", machine.usable_cores(), "cores")
     bindings = [
-        _game(game),
         f"Runner.num_iterations = {10 if full and not is_slow else 3}",
         f"Runner.training_steps = {(16_000 if 'fast' in files else 8000) if full else 64}",
         f"min_replay_history = {2000 if full else 24}",
         "epsilon_decay_period = 1",
         *([f"Runner.time_budget_seconds = {_ATARI_BUDGET_SECONDS}"] if full else _SMALL_ATARI),
     ]
-    metrics = train(scratch, [f"atari/{name}.gin" for name in files], bindings)
+    metrics = commands.train_on_atari(scratch, files, game, *bindings)
     name = f"Training, {' + '.join(files)}, {game}"
     row = Row(_labelled(name), _rate_after_warm_up(metrics), "steps/s")
     # At small sizes, a ratio to Dopamine would compare unlike work.
@@ -132,19 +127,16 @@ def _learned(path: Path) -> tuple[np.ndarray, list[np.ndarray]]:
 def agreement(game: str, seconds: float, scratch: Path) -> Iterator[Row]:
     """One block of Rainbow's updates, from the same weights and play, here and on the CPU."""
     bindings = [
-        _game(game),
         "Runner.num_iterations = 1",
         "Runner.training_steps = 384",
         "min_replay_history = 320",
         "replay_capacity = 10_000",
         "JaxRainbowAgent.epsilon_train = 1.0",
     ]
-    flags = [f"--base_dir={scratch / 'cpu'}", "--gin_files=atari/rainbow.gin"]
-    flags += [f"--gin_bindings={binding}" for binding in bindings]
     plain = child_environment(JAX_PLATFORMS="cpu", **{devices.FORCE_VARIABLE: "0"})
-    command = [sys.executable, "-P", "-m", "dopamine_memento", "train", *flags]
+    command = [sys.executable, "-P", *commands.rainbow_command(scratch / "cpu", game, *bindings)]
     with subprocess.Popen(command, env=plain, stderr=subprocess.PIPE, text=True) as on_cpu:
-        updates = train(scratch / "here", ["atari/rainbow.gin"], bindings)["updates"].item()
+        metrics = commands.train_on_atari(scratch / "here", ["rainbow"], game, *bindings)
         _, errors = on_cpu.communicate()
     if on_cpu.returncode:
         raise UserError(f"The run on the CPU failed: {cause_in(errors)}")
@@ -155,7 +147,9 @@ def agreement(game: str, seconds: float, scratch: Path) -> Iterator[Row]:
         for ours, theirs in zip(moves, cpu_moves, strict=True)
         if theirs.any()
     ]
-    title = f"Largest relative difference from the CPU's path in {updates} updates"
+    title = (
+        f"Largest relative difference from the CPU's path in {metrics['updates'].item()} updates"
+    )
     where = "" if devices.has_accelerator() else " (CPU)"
     yield Row(f"{title}, losses{where}", float(np.abs(losses / cpu_losses - 1).max()), "")
     yield Row(f"{title}, weights{where}", float(np.max(weights)), "")
@@ -165,7 +159,7 @@ def agreement(game: str, seconds: float, scratch: Path) -> Iterator[Row]:
 def experiment(game: str, seconds: float, scratch: Path) -> Iterator[Row]:
     full = devices.has_accelerator()
     bindings = [
-        _game(game),
+        game_binding(game),
         "Runner.num_iterations = 1",
         f"Runner.training_steps = {16_000 if full else 1200}",
         f"Runner.max_steps_per_episode = {400 if full else 100}",
@@ -182,7 +176,7 @@ def experiment(game: str, seconds: float, scratch: Path) -> Iterator[Row]:
     if not full:
         bindings += _SMALL_ATARI
         bindings += ["Interference.min_transitions = 8", "Interference.min_probes = 4"]
-    taken = duration(lambda: run_experiment(scratch, ["atari/rainbow.gin"], bindings))
+    _, taken = timed(run_experiment, scratch, ["atari/rainbow.gin"], bindings)
     yield Row(_labelled(f"A short experiment, rainbow, {game}"), taken, "s")
 
 
@@ -193,11 +187,9 @@ def ppg(game: str, seconds: float, scratch: Path) -> Iterator[Row]:
     lanes, rollouts = (875, 32) if full else (4, 2)
     cycle_steps = lanes * rollouts * 16
     bindings = [
-        "create_procgen_environment.game_name = 'starpilot'",
-        "create_runner.schedule = 'continuous_train'",
+        *commands.STARPILOT,
         f"Runner.num_envs = {lanes}",
         f"auxiliary_period = {rollouts}",
-        "Runner.num_iterations = 2",
         f"Runner.training_steps = {cycle_steps}",
         f"Runner.time_budget_seconds = {_PPG_BUDGET_SECONDS}",
         *([] if full else ["minibatch_size = 32", "ImpalaTorso.filters = (4, 4)"]),

@@ -4,7 +4,6 @@ import subprocess
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import pandas as pd
 
@@ -13,35 +12,46 @@ from dopamine_memento.interference.measure import measure_interference
 from dopamine_memento.messages import UserError, cause_in
 from dopamine_memento.reports.page import write_report
 from dopamine_memento.store import storage
-from dopamine_memento.workflows.benchmark.timing import Part, Row, duration
+from dopamine_memento.workflows.benchmark.timing import Part, Row, game_binding, timed
 from dopamine_memento.workflows.evaluate import evaluate
 from dopamine_memento.workflows.train import train
 
 # The first iteration warms up, and the second is timed.
 _TWO_ITERATIONS = "Runner.num_iterations = 2"
 _RATE = "train_average_steps_per_second"
+STARPILOT = (
+    _TWO_ITERATIONS,
+    "create_procgen_environment.game_name = 'starpilot'",
+    "create_runner.schedule = 'continuous_train'",
+)
 PPG_TARGET = (8e6 / 600, "8M steps in 10 minutes")
 
 
-def _train_on_atari(
+def train_on_atari(path: Path, files: Sequence[str], game: str, *bindings: str) -> pd.DataFrame:
+    return train(path, [f"atari/{name}.gin" for name in files], [game_binding(game), *bindings])
+
+
+def rainbow_command(path: Path, game: str, *bindings: str) -> list[str]:
+    """Python's arguments for training Rainbow from the command line."""
+    flags = [f"--base_dir={path}", "--gin_files=atari/rainbow.gin"]
+    flags += [f"--gin_bindings={binding}" for binding in (game_binding(game), *bindings)]
+    return ["-m", "dopamine_memento", "train", *flags]
+
+
+def _second_iteration(
     path: Path, files: Sequence[str], game: str, cpu_steps: int, *bindings: str
 ) -> pd.Series:
-    steps = 250_000 if devices.has_accelerator() else cpu_steps
-    common = [
-        _TWO_ITERATIONS,
-        f"create_atari_environment.game_name = {game!r}",
-        f"Runner.training_steps = {steps}",
-        # An untrained agent can sit still for a whole episode.
-        "Runner.max_steps_per_episode = 1000",
-    ]
-    return train(path, [f"atari/{name}.gin" for name in files], [*common, *bindings]).iloc[-1]
+    steps = f"Runner.training_steps = {250_000 if devices.has_accelerator() else cpu_steps}"
+    # An untrained agent can sit still for a whole episode.
+    limit = "Runner.max_steps_per_episode = 1000"
+    return train_on_atari(path, files, game, _TWO_ITERATIONS, steps, limit, *bindings).iloc[-1]
 
 
 def _train_value_agent(
     path: Path, files: Sequence[str], game: str, cpu_steps: int, *bindings: str
 ) -> pd.Series:
     as_later_on = [f"min_replay_history = {cpu_steps * 3 // 4}", "epsilon_decay_period = 1"]
-    return _train_on_atari(path, files, game, cpu_steps, *as_later_on, *bindings)
+    return _second_iteration(path, files, game, cpu_steps, *as_later_on, *bindings)
 
 
 def peer_row(phase: str, agent: str, game: str) -> str:
@@ -70,7 +80,7 @@ def published(game: str, seconds: float, scratch: Path, agent: str) -> Iterator[
 
 def atari(game: str, seconds: float, scratch: Path, *files: str) -> Iterator[Row]:
     if "ppo" in files:
-        last = _train_on_atari(scratch, files, game, 2048)
+        last = _second_iteration(scratch, files, game, 2048)
     else:
         steps = int(seconds * (700 if "small" in files else 200))
         last = _train_value_agent(scratch, files, game, steps)
@@ -81,9 +91,7 @@ def procgen(game: str, seconds: float, scratch: Path, name: str, base: str = "")
     """For PPG, each iteration is one whole cycle of rollouts and an auxiliary phase."""
     full, is_on_policy = devices.has_accelerator(), name.startswith("pp")
     bindings = [
-        _TWO_ITERATIONS,
-        "create_procgen_environment.game_name = 'starpilot'",
-        "create_runner.schedule = 'continuous_train'",
+        *STARPILOT,
         f"Runner.training_steps = {448_000 if full else 2048 if is_on_policy else 512}",
         *([] if is_on_policy else ["min_replay_history = 256"]),
         *(["auxiliary_period = 4"] if name.startswith("ppg") and not full else []),
@@ -97,55 +105,45 @@ def procgen(game: str, seconds: float, scratch: Path, name: str, base: str = "")
 
 def experience(game: str, seconds: float, scratch: Path, use: str) -> Iterator[Row]:
     """What reads a finished run: 20,000 steps of random play, with the small network."""
-    _train_on_atari(scratch, ["rainbow", "small"], game, 10_000, "min_replay_history = 1e9")
-
-    def evaluation_rate(**options: Any) -> float:
-        lengths: list[int] = []
-        taken = duration(lambda: lengths.extend(evaluate(scratch, short, **options)["length"]))
-        return sum(lengths) / taken
-
+    _second_iteration(scratch, ["rainbow", "small"], game, 10_000, "min_replay_history = 1e9")
     short = ["JaxRainbowAgent.epsilon_eval = 0.1"]
     if use == "evaluate":
-        yield Row(f"evaluate, 100 episodes, {game}", evaluation_rate(num_episodes=100), "steps/s")
+        episodes, taken = timed(evaluate, scratch, short, num_episodes=100)
+        yield Row(f"evaluate, 100 episodes, {game}", sum(episodes["length"]) / taken, "steps/s")
     elif use == "video":
-        filmed = evaluation_rate(num_episodes=1, video=scratch / "video.mp4")
-        yield Row("evaluate, 1 episode with video", filmed, "steps/s", 15, "real time")
+        episodes, taken = timed(
+            evaluate, scratch, short, num_episodes=1, video=scratch / "video.mp4"
+        )
+        speed = sum(episodes["length"]) / taken
+        yield Row("evaluate, 1 episode with video", speed, "steps/s", 15, "real time")
     else:
         # TFDS is slow to import, and no other part should fail with it.
         from dopamine_memento.datasets.export import export_dataset
         from dopamine_memento.datasets.reading import METADATA
 
-        taken = duration(lambda: export_dataset(scratch))
-        exported = storage.read_json(scratch / "rlds" / METADATA)["transitions"]
-        yield Row("export", exported / taken, "steps/s")
+        folder, taken = timed(export_dataset, scratch)
+        yield Row("export", storage.read_json(folder / METADATA)["transitions"] / taken, "steps/s")
 
 
 def analysis(game: str, seconds: float, scratch: Path) -> Iterator[Row]:
     """Interference at its defaults, on 50,000 steps of random play with the small network."""
-    _train_on_atari(scratch, ["rainbow", "small"], game, 25_000, "min_replay_history = 1e9")
-    measured = {}
-    taken = duration(lambda: measured.update(measure_interference(scratch)))
+    _second_iteration(scratch, ["rainbow", "small"], game, 25_000, "min_replay_history = 1e9")
+    measured, taken = timed(measure_interference, scratch)
     yield Row(f"Interference, {len(measured['contexts'])} contexts, {game}", taken, "s")
-    yield Row("Report on that run", duration(lambda: write_report(scratch)), "s")
+    yield Row("Report on that run", timed(write_report, scratch)[1], "s")
 
 
 def start_up(game: str, seconds: float, scratch: Path) -> Iterator[Row]:
     def run(*arguments: str) -> float:
-        command = [sys.executable, *arguments]
-        return duration(lambda: subprocess.run(command, check=True, capture_output=True))
+        return timed(subprocess.run, [sys.executable, *arguments], check=True, capture_output=True)[
+            1
+        ]
 
     yield Row("Help", run("-m", "dopamine_memento", "--help"), "s", run("-c", "pass"), "Python")
-    bindings = [
-        f"create_atari_environment.game_name = {game!r}",
-        "Runner.num_iterations = 1",
-        "Runner.training_steps = 256",
-        "min_replay_history = 192",
-    ]
-    flags = [f"--base_dir={scratch}", "--gin_files=atari/rainbow.gin"]
-    flags += [f"--gin_bindings={binding}" for binding in bindings]
+    short = ["Runner.num_iterations = 1", "Runner.training_steps = 256", "min_replay_history = 192"]
     imports = run("-c", "import flax.linen, optax")
-    name = "Start, first updates and a checkpoint"
-    yield Row(name, run("-m", "dopamine_memento", "train", *flags), "s", imports, "importing JAX")
+    taken = run(*rainbow_command(scratch, game, *short))
+    yield Row("Start, first updates and a checkpoint", taken, "s", imports, "importing JAX")
 
 
 PUBLISHED = [
@@ -157,7 +155,6 @@ OTHER_AGENTS = [
     Part(atari, tuple(files.split()))
     for files in ("c51", "rainbow_cts", "rainbow fast", "rainbow small", "ppo")
 ]
-PROCGEN = [Part(procgen, (name,), needs="envpool") for name in ("ppo", "ppg")]
 # Each is set beside the agent that it builds on.
 ALTERNATIVES = [
     Part(procgen, arguments, needs="envpool")

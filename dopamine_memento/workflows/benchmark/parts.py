@@ -20,7 +20,7 @@ from dopamine_memento.interfaces import Step
 from dopamine_memento.store.checkpoints import Checkpoints
 from dopamine_memento.training.loop import train_rounds
 from dopamine_memento.training.setup import Setup
-from dopamine_memento.workflows.benchmark.timing import Row, duration, rate
+from dopamine_memento.workflows.benchmark.timing import Row, game_binding, rate, timed
 
 # Of the Nature network at batch 32: two passes forward and one back.
 _FLOPS_PER_UPDATE = 3.9e9
@@ -29,8 +29,7 @@ _STEPS_PER_ITERATION = 250_000
 
 
 def _setup(gin_file: str, game: str, *bindings: str) -> Setup:
-    game_binding = f"create_atari_environment.game_name = {game!r}"
-    with Config().extend([f"atari/{gin_file}"], [game_binding, *bindings]).active():
+    with Config().extend([f"atari/{gin_file}"], [game_binding(game), *bindings]).active():
         return Setup()
 
 
@@ -84,12 +83,6 @@ def learner(game: str, seconds: float, scratch: Path, name: str) -> Iterator[Row
     setup = _setup(f"{name}.gin", game)
     agent = _value_agent(setup)
     _fill(agent, _recording(setup, 50), 1600)
-    updates = _updates_per_second(agent, seconds)
-    limit = _STEPS_PER_UPDATE * flops / _FLOPS_PER_UPDATE
-    yield Row(f"Learner alone, {name}", _STEPS_PER_UPDATE * updates, "steps/s", limit, "arithmetic")
-
-
-def _updates_per_second(agent: ReplayAgent, seconds: float) -> float:
     ids, _ = agent.replay.sample(8)
     batches = agent.experience.transitions(ids, agent.update_horizon, agent.gamma)
 
@@ -97,7 +90,9 @@ def _updates_per_second(agent: ReplayAgent, seconds: float) -> float:
         agent.weights, _ = jax.block_until_ready(agent.update_block(agent.weights, batches, []))
         return len(ids)
 
-    return rate(block, seconds)
+    speed = _STEPS_PER_UPDATE * rate(block, seconds)
+    limit = _STEPS_PER_UPDATE * flops / _FLOPS_PER_UPDATE
+    yield Row(f"Learner alone, {name}", speed, "steps/s", limit, "arithmetic")
 
 
 def cts(game: str, seconds: float, scratch: Path) -> Iterator[Row]:
@@ -114,11 +109,6 @@ def replay(game: str, seconds: float, scratch: Path, size: str) -> Iterator[Row]
     setup = _setup("rainbow.gin", game, f"replay_capacity = {capacity}")
     agent = _value_agent(setup)
     _fill(agent, _recording(setup, 300), capacity + 1000)
-    ours, copying = _batches_per_second(agent, seconds / 2)
-    yield Row(f"Replay of {capacity:,}", ours, "batches/s", copying, "copying the frames")
-
-
-def _batches_per_second(agent: ReplayAgent, seconds: float) -> tuple[float, float]:
     buffer, rng = agent.replay, np.random.default_rng(0)
 
     def block() -> int:
@@ -128,7 +118,8 @@ def _batches_per_second(agent: ReplayAgent, seconds: float) -> tuple[float, floa
         return len(ids)
 
     frames = np.ones((8, 2 * buffer.batch_size * agent.stack_size, 84, 84), np.uint8)
-    return rate(block, seconds), rate(lambda: len(frames.copy()), seconds)
+    ours, copying = rate(block, seconds / 2), rate(lambda: len(frames.copy()), seconds / 2)
+    yield Row(f"Replay of {capacity:,}", ours, "batches/s", copying, "copying the frames")
 
 
 def full_buffer(game: str, seconds: float, scratch: Path) -> Iterator[Row]:
@@ -149,10 +140,10 @@ def full_buffer(game: str, seconds: float, scratch: Path) -> Iterator[Row]:
 
         for _ in range(4):
             _fill(agent, recording, _STEPS_PER_ITERATION)
-            saving = duration(save)
+            _, saving = timed(save)
         full = rate(lambda: next(rounds)[0], seconds)
         workers = sum(child.memory_full_info().uss for child in psutil.Process().children())
-    loading = duration(lambda: checkpoints.read_newest(lambda saved: saved.fill(agent.experience)))
+    _, loading = timed(checkpoints.read_newest, lambda saved: saved.fill(agent.experience))
     # Linux reports kilobytes, and macOS bytes.
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if psutil.MACOS else 1024)
     yield Row("Training with a full buffer", full, "steps/s", empty, "an empty buffer")

@@ -16,7 +16,7 @@ _STOOD_IN_FOR = (
 )
 
 
-def _create(name: str, game: str) -> tuple[Any, Any]:
+def main(name: str, game: str, seconds: str) -> None:
     for module in _STOOD_IN_FOR.split():
         sys.modules[module] = mock.MagicMock()
     import gin
@@ -30,11 +30,7 @@ def _create(name: str, game: str) -> tuple[Any, Any]:
     env = create_atari_environment(game)
     agent_class, horizon = (JaxDQNAgent, 1) if name == "dqn" else (JaxRainbowAgent, 3)
     settings = {"update_horizon": horizon, "min_replay_history": _WARM_UP_STEPS, "seed": 0}
-    return agent_class(env.action_space.n, **settings), env
-
-
-def main(name: str, game: str, seconds: str) -> None:
-    agent, env = _create(name, game)
+    agent = agent_class(env.action_space.n, **settings)
 
     def steps() -> Any:
         while True:

@@ -1,9 +1,12 @@
 """Runs each part of a benchmark in a new process, so that none warms, burdens or ends the next."""
 
 import contextlib
+import functools
 import importlib.util
 import json
+import math
 import os
+import pickle
 import signal
 import subprocess
 import sys
@@ -27,7 +30,7 @@ GROUPS: dict[str, Sequence[Part]] = {
     "replay": [Part(parts.replay, (capacity,)) for capacity in ("10000", "1000000")],
     "learner": [Part(parts.learner, (agent,)) for agent in ("dqn", "rainbow")],
     "other_agents": commands.OTHER_AGENTS,
-    "procgen": commands.PROCGEN,
+    "procgen": [Part(commands.procgen, (name,), needs="envpool") for name in ("ppo", "ppg")],
     "alternatives": commands.ALTERNATIVES,
     "cts": [Part(parts.cts)],
     "experience": [Part(commands.experience, (use,)) for use in ("evaluate", "video", "export")],
@@ -93,13 +96,13 @@ def _measure_group(group: str, game: str, seconds: float) -> Iterator[Row]:
 def _measure_apart(
     part: Part, game: str, seconds: float, folder: Path, variables: dict[str, str], deadline: float
 ) -> Iterator[Row]:
-    output, log, began = folder / "rows", folder / "log", time.monotonic()
-    function = [part.measure.__module__, part.measure.__name__]
-    arguments = [output, *function, game, seconds, folder / "run", *part.arguments]
+    call, output, log, began = folder / "call", folder / "rows", folder / "log", time.monotonic()
+    measure = functools.partial(part.measure, game, seconds, folder / "run", *part.arguments)
+    call.write_bytes(pickle.dumps(measure))
     output.touch()
     with log.open("w") as errors, output.open() as rows:
         child = subprocess.Popen(
-            [sys.executable, "-P", "-m", timing.__name__, *map(str, arguments)],
+            [sys.executable, "-P", "-m", timing.__name__, call, output],
             env=child_environment(**variables),
             stdout=subprocess.DEVNULL,
             stderr=errors,
@@ -115,10 +118,11 @@ def _measure_apart(
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(child.pid, signal.SIGKILL)
             child.wait()
-    name = f"{part.name}, {game}"
     if code is None:
-        yield Row.failure(name, f"It ran out of time after {deadline - began:.0f} s.")
+        cause = f"It ran out of time after {deadline - began:.0f} s."
     elif code < 0:
-        yield Row.failure(name, f"It was ended by {signal.Signals(-code).name}.")
-    elif code:
-        yield Row.failure(name, cause_in(log.read_text(errors="replace")))
+        cause = f"It was ended by {signal.Signals(-code).name}."
+    else:
+        cause = cause_in(log.read_text(errors="replace"))
+    if code != 0:
+        yield Row(f"{part.name}, {game}", math.nan, "", error=cause)

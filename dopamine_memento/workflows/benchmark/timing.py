@@ -1,13 +1,13 @@
-"""What every measurement shares. Run as a module, it takes one of them."""
+"""What every measurement shares. Run as a module, it takes one from a pickled call."""
 
-import importlib
 import json
-import math
+import pickle
 import sys
 import time
 from collections.abc import Callable, Iterator
-from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
+
+T = TypeVar("T")
 
 
 class Row(NamedTuple):
@@ -20,10 +20,6 @@ class Row(NamedTuple):
     limited_by: str = ""
     error: str = ""  # Why there is no value.
     beside: str = ""  # The name of another part's row, whose value is the limit.
-
-    @classmethod
-    def failure(cls, name: str, cause: str) -> "Row":
-        return cls(name, math.nan, "", error=cause)
 
 
 class Part(NamedTuple):
@@ -48,23 +44,20 @@ def rate(work: Callable[[], float], seconds: float) -> float:
     return done / elapsed
 
 
-def duration(work: Callable[[], object]) -> float:
+def timed(work: Callable[..., T], *arguments: object, **options: object) -> tuple[T, float]:
+    """What the call returns, and how many seconds it takes."""
     began = time.perf_counter()
-    work()
-    return time.perf_counter() - began
+    return work(*arguments, **options), time.perf_counter() - began
 
 
-def _main(
-    output: str, module: str, name: str, game: str, seconds: str, scratch: str, *arguments: str
-) -> None:
-    with open(output, "a", buffering=1) as rows:
-        try:
-            measure = getattr(importlib.import_module(module), name)
-            for row in measure(game, float(seconds), Path(scratch), *arguments):
-                print(json.dumps(row), file=rows)
-        except Exception as error:
-            sys.exit(f"{type(error).__name__}: {error}".splitlines()[0])
+def game_binding(game: str) -> str:
+    return f"create_atari_environment.game_name = {game!r}"
 
 
 if __name__ == "__main__":
-    _main(*sys.argv[1:])
+    with open(sys.argv[1], "rb") as call, open(sys.argv[2], "a", buffering=1) as rows:
+        try:
+            for row in pickle.load(call)():
+                print(json.dumps(row), file=rows)
+        except Exception as error:
+            sys.exit(f"{type(error).__name__}: {error}".splitlines()[0])
