@@ -11,17 +11,6 @@ from dopamine_memento.messages import UserError, exit_plainly, suggest
 _HELP_FLAGS = {"--help", "-help", "-h", "--helpshort", "--helpfull"}
 
 
-def _overview() -> str:
-    lines = [f"  {name:<14}{command.summary}" for name, command in COMMANDS.items()]
-    return "\n".join(["Usage: dopamine-memento COMMAND [--help]", "", *lines])
-
-
-def _help(name: str, command: Command) -> str:
-    values = define_flags()
-    lines = [f"  --{flag:<17}{values[flag].help}" for flag in command.flag_names]
-    return "\n".join([f"Usage: dopamine-memento {name} FLAGS", "", command.summary, "", *lines])
-
-
 def _parse(name: str, command: Command, arguments: Sequence[str]) -> flags.FlagValues:
     values = define_flags()
     for foreign in set(values) - set(command.flag_names):
@@ -39,14 +28,18 @@ def _parse(name: str, command: Command, arguments: Sequence[str]) -> flags.FlagV
 
 def run(arguments: Sequence[str]) -> None:
     if not arguments or arguments[0] in _HELP_FLAGS:
-        print(_overview())
+        print("Usage: dopamine-memento COMMAND [--help]\n")
+        for name, command in COMMANDS.items():
+            print(f"  {name:<14}{command.summary}")
         return
     name, *rest = arguments
     if name not in COMMANDS:
         raise UserError(f"There is no command {name!r}.{suggest(name, COMMANDS)}")
     command = COMMANDS[name]
     if _HELP_FLAGS.intersection(rest):
-        print(_help(name, command))
+        print(f"Usage: dopamine-memento {name} FLAGS\n\n{command.summary}\n")
+        for flag in command.flag_names:
+            print(f"  --{flag:<17}{define_flags()[flag].help}")
     else:
         command.run(_parse(name, command, rest))
 

@@ -26,11 +26,6 @@ _CONNECT_SECONDS = 10
 _SAVING_SECONDS = 600
 
 
-class Share(NamedTuple):
-    parallel_runs: int
-    cores_per_run: int
-
-
 class Place(NamedTuple):
     """A share of this machine for each of the runs that can go at once."""
 
@@ -46,15 +41,16 @@ def share_out(
     memory_bytes: int,
     accelerators: int,
     asked: int | None,
-) -> Share:
-    """As many runs at once as the machine allows, with all cores put to use.
+) -> tuple[int, int]:
+    """How many runs go at once, and the cores of each: as many as fit, with all cores in use.
 
     `run_bytes` is a function of a run's cores, since each of them gets a worker.
     """
     most = max(1, min(num_runs, cores // (asked or 1), accelerators or num_runs))
-    shares = [Share(runs, asked or cores // runs) for runs in range(most, 0, -1)]
-    fitting = (s for s in shares if s.parallel_runs * run_bytes(s.cores_per_run) <= memory_bytes)
-    return next(fitting, shares[-1])
+    for runs in range(most, 1, -1):
+        if runs * run_bytes(each := asked or cores // runs) <= memory_bytes:
+            return runs, each
+    return 1, asked or cores
 
 
 def find_devices() -> tuple[str, int]:

@@ -29,9 +29,13 @@ _MAX_NAME = 200
 @gin.configurable
 @dataclasses.dataclass(frozen=True)
 class Axis:
-    """Its scope is its name. Either a `binding` takes each of `values`, or `groups` are chosen.
+    """One dimension of a sweep, named by its gin scope, as in `seed/Axis.values`.
 
-    A group is a list of gin files and bindings that move together.
+    Args:
+        binding: The gin parameter or macro that the axis varies.
+        values: The values that `binding` takes, one in each run.
+        groups: Named lists of gin files and bindings, of which each run gets one. They take the
+            place of `binding` and `values`.
     """
 
     binding: str | None = None
@@ -42,21 +46,34 @@ class Axis:
 @gin.configurable
 @dataclasses.dataclass(frozen=True)
 class Sweep:
-    """What is done for a run. A group may bind these too."""
+    """What a sweep does at each point of its grid. An axis's group may bind these too.
+
+    Args:
+        command: Whether each point trains one agent or runs a whole experiment.
+        drop_replay: Whether a run's replay is deleted once it has finished. The run can then be
+            evaluated and be a parent, but cannot be trained further.
+    """
 
     command: Literal["train", "experiment"] = "train"
-    # Once it has finished. It can then be evaluated and be a parent, but not be trained on.
     drop_replay: bool = False
 
 
 @gin.configurable
 @dataclasses.dataclass(frozen=True)
 class Resources:
-    """By default, each run gets a GPU if there are any, and its share of the cores."""
+    """What each run of a sweep gets of the machine or the cluster.
+
+    Args:
+        cores_per_run: How many CPU cores a run uses. By default it gets a fair share, or one core
+            on a Ray cluster without accelerators.
+        use_gpus: Whether each run gets a GPU or TPU of its own. By default, if there are any.
+        retries: How often a run is restarted after it is killed or its Ray node dies. A run that
+            fails by itself is not restarted.
+    """
 
     cores_per_run: Count | None = None
     use_gpus: bool | None = None
-    retries: CountOrZero = 3  # Of a run that is killed. One that fails by itself is not retried.
+    retries: CountOrZero = 3
 
 
 @gin.configurable

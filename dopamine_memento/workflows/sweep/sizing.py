@@ -32,15 +32,8 @@ _SAMPLED_FRAMES = 200
 
 class Needs(NamedTuple):
     memory: Memory
-    disk_bytes: float  # At its end, with its replay.
-    replay_disk_bytes: float
-
-
-class _Built(NamedTuple):
-    num_runs: int
-    weight_bytes: int
-    experience_bytes: int
-    memory: Memory
+    weight_bytes: float  # On disk.
+    replay_bytes: float  # On disk, at the run's end.
 
 
 def measure(points: Sequence[Point]) -> list[Needs]:
@@ -79,15 +72,13 @@ def build(command: str, config: Config) -> tuple[Setup, list[Config]]:
         return setup, [stages[0].operative(), *stages[1:]]
 
 
-def _size_up(command: str, config: Config, estimator: memory.Estimator) -> _Built:
+def _size_up(command: str, config: Config, estimator: memory.Estimator) -> Needs:
+    """With the replay's size before it is compressed."""
     setup, stages = build(command, config)
+    num_runs = 2 * len(stages) - 1  # Each Memento stage has a continued parent.
     with stages[0].active():
-        return _Built(
-            num_runs=2 * len(stages) - 1,  # Each Memento stage has a continued parent.
-            weight_bytes=memory.weight_bytes(setup),
-            experience_bytes=memory.experience_bytes(setup),
-            memory=estimator.estimate(setup, stages[0]),
-        )
+        weights, replay = 2 * memory.weight_bytes(setup), memory.experience_bytes(setup)
+        return Needs(estimator.estimate(setup, stages[0]), num_runs * weights, num_runs * replay)
 
 
 def _compressed_share(game: Game) -> float:
@@ -104,7 +95,7 @@ def _compressed_share(game: Game) -> float:
 
 
 def _estimate(runs: Sequence[tuple[str, str, str, dict[str, str]]]) -> Iterator[Needs]:
-    variants: dict[str, _Built] = {}
+    variants: dict[str, Needs] = {}
     shares: dict[str, float] = {}
     estimator = memory.Estimator()
     for name, command, text, origins in runs:
@@ -119,9 +110,8 @@ def _estimate(runs: Sequence[tuple[str, str, str, dict[str, str]]]) -> Iterator[
                     shares[game] = _compressed_share(create_game(create_runner()))
         except UserError as error:
             raise UserError(f"{name}: {error}") from None
-        num_runs, weights, experience, sizes = variants[variant]
-        replay = num_runs * experience * shares[game]
-        yield Needs(sizes, replay + num_runs * 2 * weights, replay)
+        sizes, weights, replay = variants[variant]
+        yield Needs(sizes, weights, replay * shares[game])
 
 
 if __name__ == "__main__":

@@ -3,16 +3,24 @@
 import hashlib
 import shutil
 from collections.abc import Sequence
+from concurrent import futures
 from pathlib import Path
 
 import pandas as pd
+from rich.console import Console
+from rich.live import Live
+from rich.table import Table
+from rich.text import Text
 
 from dopamine_memento.messages import UserError, say
 from dopamine_memento.store import storage
 from dopamine_memento.store.run_directory import SweepLayout, locked
-from dopamine_memento.workflows.sweep import executors, sizing, status
+from dopamine_memento.training.stopping import stop_requests
+from dopamine_memento.workflows.sweep import executors, sizing
 from dopamine_memento.workflows.sweep.grid import Point, expand
 from dopamine_memento.workflows.sweep.job import Job
+
+_REFRESH_SECONDS = 1
 
 
 def run_sweep(
@@ -42,8 +50,8 @@ def run_sweep(
         {
             "run": job.name,
             "status": "finished" if job.is_finished else "to run",
-            "memory_gb": need.memory.total_bytes(cores, on_cpu) / 1e9,
-            "disk_gb": (need.disk_bytes - job.drop_replay * need.replay_disk_bytes) / 1e9,
+            "memory_gb": job.memory.total_bytes(cores, on_cpu) / 1e9,
+            "disk_gb": (need.weight_bytes + (0 if job.drop_replay else need.replay_bytes)) / 1e9,
         }
         for job, need in zip(jobs, needs, strict=True)
     )
@@ -55,13 +63,13 @@ def run_sweep(
         _write_plan(layout, points)
         if not (jobs := [job for job in jobs if not job.is_finished]):
             return table
-        old_log_sizes = list(map(status.log_size, jobs))
+        old_log_sizes = list(map(_log_size, jobs))
         with (
             executors.on_this_machine(jobs, resources, place)
             if place
             else executors.on_ray(jobs, resources, str(ray_address))
         ) as results:
-            failures = status.follow(jobs, results, old_log_sizes)
+            failures = _follow(jobs, results, old_log_sizes)
     if failures:
         say("\n".join(["Failed:", *(f"  {name}: {why}" for name, why in sorted(failures.items()))]))
         raise UserError(f"{len(failures)} of {len(points)} runs failed; see {layout.jobs}.")
@@ -100,3 +108,47 @@ def _write_plan(layout: SweepLayout, points: Sequence[Point]) -> None:
     layout.jobs.mkdir(exist_ok=True)
     for point in points:
         storage.write_text(layout.config(point.name), point.config.to_text())
+
+
+def _log_size(job: Job) -> int:
+    log = job.layout.log(job.name)
+    return log.stat().st_size if log.exists() else 0
+
+
+def _follow(
+    jobs: Sequence[Job], results: executors.Futures, old_log_sizes: Sequence[int]
+) -> dict[str, str]:
+    """Waits for all jobs, with a live table on a terminal, and returns why any of them failed."""
+    console = Console(stderr=True, force_jupyter=False, markup=False, highlight=False)
+    left = dict(zip(results, zip(jobs, old_log_sizes, strict=True), strict=True))
+    failures: dict[str, str] = {}
+    live = Live(console=console, transient=True, auto_refresh=False, redirect_stdout=False)
+    with stop_requests() as is_asked_to_stop, live:
+        while left:
+            if is_asked_to_stop():
+                console.print("Stopping; the runs save first. Run the same command to resume.")
+                raise KeyboardInterrupt
+            for result in futures.wait(left, _REFRESH_SECONDS, futures.FIRST_COMPLETED).done:
+                job, _ = left.pop(result)
+                error = result.exception()
+                if cause := f"{type(error).__name__}: {error}" if error else result.result():
+                    failures[job.name] = cause.splitlines()[0]
+                ending = f"failed: {failures[job.name]}" if cause else "finished."
+                console.print(
+                    f"[{len(jobs) - len(left)}/{len(jobs)}] {job.name} {ending}", soft_wrap=True
+                )
+            if console.is_terminal:
+                running = [job for job, size in left.values() if _log_size(job) > size]
+                live.update(_table(running, len(jobs), len(left), len(failures)), refresh=True)
+    return failures
+
+
+def _table(running: Sequence[Job], total: int, left: int, failed: int) -> Table:
+    counts = (
+        f"{total - left - failed} finished, {failed} failed, {len(running)} running, "
+        f"{left - len(running)} waiting"
+    )
+    table = Table("Run", "Latest", title=counts, title_justify="left", box=None, expand=True)
+    for job in running:
+        table.add_row(Text(job.name), Text(job.log_tail().rpartition("\n")[2]))
+    return table
