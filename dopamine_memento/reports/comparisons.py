@@ -85,21 +85,14 @@ def _training_comparisons(study: Study) -> Iterator[Comparison]:
         where = ", on evaluation levels" if variant.runs[0].judged_on_evaluation else ""
         if variant.role:
             runs = [run for run in variant.scored_runs if parent_score(run) is not None]
-            parents = _by_game((run.game, parent_score(run)) for run in runs)
-            yield Comparison(
-                f"{variant.label} over its parent{where}",
-                _scores(runs),
-                parents,
-                True,
-                runs,
-                number,
-            )
-        elif variant not in study.baselines:
+            name, baselines = "its parent", _by_game((run.game, parent_score(run)) for run in runs)
+        elif variant in study.baselines:
+            continue
+        else:
             baseline, runs = min(study.baselines, key=variant.distance), variant.scored_runs
-            title = f"{variant.label} over {baseline.label}{where}"
-            yield Comparison(
-                title, _scores(runs), _scores(baseline.scored_runs), False, runs, number
-            )
+            name, baselines = baseline.label, _scores(baseline.scored_runs)
+        title, paired = f"{variant.label} over {name}{where}", bool(variant.role)
+        yield Comparison(title, _scores(runs), baselines, paired, runs, number)
 
 
 def _scored_stages(study: Study) -> Iterator[tuple[Variant, list[Stage]]]:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from dopamine_memento.reports import figures, findings, normalised, statistics
+from dopamine_memento.reports import figures, findings, normalised
 from dopamine_memento.reports.comparisons import Comparison, describe_relays
 from dopamine_memento.reports.figures.style import Chart
 from dopamine_memento.reports.results import Run
@@ -100,16 +100,11 @@ def _describe_comparison(comparison: Comparison) -> str:
     improved = int((table["improvement_percent"] > 0).sum())
     infinite = int(np.isinf(table["improvement_percent"]).sum())
     median = comparison.median()
-    return (
-        f"{comparison.title}: median {median.show(signed=True, unit='%')}, better in "
-        f"{improved} of {_count(len(table), 'game')}."
-        + (
-            f" In {infinite} of them the baseline is 0, and the change infinite."
-            if infinite
-            else ""
-        )
-        + (" These seeds give no interval." if np.isnan(median.low) else "")
-    )
+    text = f"{comparison.title}: median {median.show(signed=True, unit='%')}, "
+    text += f"better in {improved} of {_count(len(table), 'game')}."
+    if infinite:
+        text += f" In {infinite} of them the baseline is 0, and the change infinite."
+    return text + (" These seeds give no interval." if np.isnan(median.low) else "")
 
 
 def _describe_interference(study: Study) -> list[str]:
@@ -134,11 +129,8 @@ def _describe_interference(study: Study) -> list[str]:
 
 def _staleness(run: Run) -> str:
     steps = (run.interference or {}).get("agent_steps", np.inf)
-    return (
-        f" (measured earlier, at step {steps:,})"
-        if steps < run.metrics["agent_steps"].max()
-        else ""
-    )
+    is_stale = steps < run.metrics["agent_steps"].max()
+    return f" (measured earlier, at step {steps:,})" if is_stale else ""
 
 
 def _shown(
@@ -226,15 +218,13 @@ def detail_tables(study: Study) -> Iterator[Table]:
         pd.DataFrame(
             {
                 "Run": run.name,
-                "Variant": study.variant_of[run].label,
+                "Variant": (variant := study.variant_of[run]).label,
                 "Game": run.game,
                 "Seed": run.manifest["seed"],
                 "Iterations": f"{len(run.metrics)} of {run.manifest['num_iterations']}",
-                "Status": run.status
-                if run in study.variant_of[run].originals
-                else "repeats a seed",
+                "Status": run.status if run in variant.originals else "repeats a seed",
                 "Steps": f"{run.metrics['agent_steps'].to_numpy().max(initial=0):,.0f}",
-                "Score": statistics.format_number(run.score),
+                "Score": format_number(run.score),
                 "Curve": run.trend.name.lower(),
             }
             for run in study.runs

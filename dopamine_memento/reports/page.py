@@ -2,6 +2,7 @@
 
 import base64
 import re
+from collections.abc import Iterable
 from pathlib import Path
 
 import jinja2
@@ -46,10 +47,10 @@ def write_report(
         folder=_FILES,
         opening=contents.opening(study, comparisons),
         summary_tables=_save_tables(
-            list(contents.summary_tables(study, comparisons, game_groups)), folder
+            contents.summary_tables(study, comparisons, game_groups), folder
         ),
         plots=[s for plot in contents.plots(study, comparisons) if (s := _save_plot(plot, folder))],
-        detail_tables=_save_tables(list(contents.detail_tables(study)), folder),
+        detail_tables=_save_tables(contents.detail_tables(study), folder),
     )
     storage.write_text(page, html)
     return page
@@ -73,7 +74,7 @@ def _save_csv(table: pd.DataFrame, path: Path) -> None:
     table.assign(**guarded).to_csv(path, index=False)
 
 
-def _save_tables(tables: list[contents.Table], folder: Path) -> list[contents.Table]:
+def _save_tables(tables: Iterable[contents.Table], folder: Path) -> list[contents.Table]:
     filled = [table for table in tables if not table.rows.empty]
     for table in filled:
         _save_csv(table.rows, folder / f"{table.name}.csv")

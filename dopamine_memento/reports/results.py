@@ -54,11 +54,9 @@ class Run:
     @property
     def judged_score(self) -> float | None:
         """What comparisons between variants use."""
-        return (
-            self.metrics["eval_average_return"].iloc[-1]
-            if self.judged_on_evaluation
-            else self.score
-        )
+        if self.judged_on_evaluation:
+            return self.metrics["eval_average_return"].iloc[-1]
+        return self.score
 
     @property
     def status(self) -> str:
@@ -93,11 +91,8 @@ class Run:
         path = self.directory.interference
         measured = records.read(path, records.Measurement) if path.exists() else {}
         # A run that was copied over another leaves the other's measurement behind.
-        return (
-            measured
-            if measured and measured.get("run_id", self.version[0]) == self.version[0]
-            else None
-        )
+        is_ours = measured.get("run_id", self.manifest["id"]) == self.manifest["id"]
+        return measured if measured and is_ours else None
 
     def launch_states(self) -> list[Snapshot]:
         """A Memento run's start states; for any other run, its highest recent plateau."""

@@ -1,7 +1,10 @@
 """The paper's figures. Each function returns a Matplotlib figure, whose `numbers` it shows."""
 
-from dopamine_memento.reports.figures.curves import learning_curves, procgen_curves
-from dopamine_memento.reports.figures.experiment import experiment_curves
+from dopamine_memento.reports.figures.curves import (
+    experiment_curves,
+    learning_curves,
+    procgen_curves,
+)
 from dopamine_memento.reports.figures.improvement import improvement_bars, improvement_curves
 from dopamine_memento.reports.figures.interference import (
     interference_matrices,

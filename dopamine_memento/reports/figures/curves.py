@@ -7,8 +7,8 @@ from matplotlib.lines import Line2D
 from dopamine_memento.reports.figures import style
 from dopamine_memento.reports.findings import compares_across_starts
 from dopamine_memento.reports.normalised import normalise
-from dopamine_memento.reports.results import Run
-from dopamine_memento.reports.study import Study, Variant
+from dopamine_memento.reports.results import ExperimentResult, Run
+from dopamine_memento.reports.study import Study
 
 _TITLES = {
     "train_average_return": "Mean training return",
@@ -69,16 +69,14 @@ def learning_curves(study: Study, metric: str = "train_average_return") -> style
             kind = "highest score" if metric == "train_max_return" else "final score"
             label = style.plain(f"{study.baselines[0].label}: {kind}")
             legend[label] = axes.axhline(plateau, color="black", linestyle=":", linewidth=1)
-        axes.set(title=style.plain(game), xlabel="Frames")
-        style.frames_axis(axes)
+        style.frames_axis(axes, title=style.plain(game))
     chart.supylabel(_TITLES[metric], fontsize="medium")
     style.legend_below(chart, legend)
     return chart
 
 
-def _mean_normalised(variant: Variant, metric: str) -> pd.Series:
-    """Of finished runs. One that a budget ended early keeps its last score."""
-    runs = variant.scored_runs
+def _mean_normalised(runs: list[Run], metric: str) -> pd.Series:
+    """A run that a budget ended early keeps its last score."""
     scores = pd.concat(
         [pd.Series(normalise(r, r.metrics[metric].to_numpy())) for r in runs], axis=1
     )
@@ -88,26 +86,18 @@ def _mean_normalised(variant: Variant, metric: str) -> pd.Series:
 
 def procgen_curves(study: Study) -> style.Chart:
     """The competition's score against steps, for agents that play from the start of a level."""
-    variants = [
-        variant
-        for variant in study.variants
-        if variant.scored_runs
-        and variant.runs[0].manifest["suite"] == "procgen"
-        and not variant.runs[0].memento
-    ]
-    curves = {
-        variant: pd.DataFrame(
-            {
-                "variant": variant.label,
-                "agent_steps": max(
-                    (r.metrics["agent_steps"] for r in variant.scored_runs), key=len
-                ),
-                "training": _mean_normalised(variant, "train_average_return"),
-                "evaluation": _mean_normalised(variant, "eval_average_return"),
-            }
-        )
-        for variant in variants
-    }
+    curves = {}
+    for variant in study.variants:
+        first, runs = variant.runs[0], variant.scored_runs
+        if runs and first.manifest["suite"] == "procgen" and not first.memento:
+            curves[variant] = pd.DataFrame(
+                {
+                    "variant": variant.label,
+                    "agent_steps": max((run.metrics["agent_steps"] for run in runs), key=len),
+                    "training": _mean_normalised(runs, "train_average_return"),
+                    "evaluation": _mean_normalised(runs, "eval_average_return"),
+                }
+            )
     numbers = pd.concat([pd.DataFrame(), *curves.values()])
     chart, (axes,) = style.panels(numbers, min(1, len(curves)), 1, 8, 4.5)
     legend = {}
@@ -116,7 +106,36 @@ def procgen_curves(study: Study) -> style.Chart:
         for levels, line in (("training", ".-"), ("evaluation", ".--")):
             label = style.plain(f"{variant.label}, {levels} levels")
             (legend[label],) = axes.plot(curve["agent_steps"], curve[levels], line, color=colour)
-    axes.set(xlabel="Steps", ylabel="Mean normalised score")
-    style.frames_axis(axes)
+    style.frames_axis(axes, "Steps", ylabel="Mean normalised score")
     style.legend_below(chart, legend)
     return chart
+
+
+def experiment_curves(experiment: ExperimentResult) -> style.Chart:
+    """Each stage goes on from the frame at which the one before it ended."""
+    figure, (axes,) = style.panels(pd.DataFrame(), 1, 1, 8, 4.5)
+    curves = []
+
+    def draw(run: Run, after_frames: int, label: str, colour: str, line: str = "-") -> None:
+        frames = run.frames_before + run.metrics["frames"]
+        shown = frames > after_frames
+        returns = run.metrics["train_average_return"]
+        axes.plot(frames[shown], returns[shown], line, color=colour, marker=".", label=label)
+        curves.append(pd.DataFrame({"curve": label, "frames": frames, "return": returns})[shown])
+
+    fixed_levels = not compares_across_starts(experiment.parent)
+    caveat = "start score included" + ", on its start states' levels only" * fixed_levels
+    draw(experiment.parent, 0, "Parent", style.colour(0))
+    for stage in experiment.stages:
+        number = f" {stage.number}" if len(experiment.stages) > 1 else ""
+        before, colour = style.colour(stage.number - 1), style.colour(stage.number)
+        launch, run = stage.parent.frames, stage.memento
+        draw(stage.continued, launch, f"Continued parent{number}", before, "--")
+        draw(run, launch, f"Memento{number}, {caveat}", colour)
+        assert run.memento is not None
+        start = run.memento["start_score"]
+        axes.hlines(start, launch, run.frames, colour, ":", label=f"Start score{number}")
+    style.frames_axis(axes, title=style.plain(experiment.parent.game), ylabel="Training return")
+    axes.legend(frameon=False)
+    figure.numbers = pd.concat(curves, ignore_index=True)
+    return figure

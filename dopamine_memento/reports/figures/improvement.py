@@ -80,7 +80,6 @@ def improvement_curves(comparisons: Sequence[Comparison]) -> style.Chart:
             markersize=4,
         )
     axes.axhline(0, color="black", linewidth=0.8)
-    axes.set(xlabel="Frames, the parent's included", ylabel="Median improvement (%)")
-    style.frames_axis(axes)
+    style.frames_axis(axes, "Frames, the parent's included", ylabel="Median improvement (%)")
     style.legend_below(chart, legend)
     return chart

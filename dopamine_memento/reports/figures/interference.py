@@ -5,7 +5,6 @@ from collections.abc import Sequence
 import matplotlib
 import numpy as np
 import pandas as pd
-from matplotlib.artist import Artist
 from matplotlib.colors import Normalize, SymLogNorm
 from matplotlib.lines import Line2D
 
@@ -122,20 +121,12 @@ def sampling_shares(runs: Sequence[Run]) -> style.Chart:
     ]
     chart, grid = style.panels(pd.concat([pd.DataFrame(), *tidy]), len(shares), 2, 5.8, 3.2)
     for axes, (run, table) in zip(grid, shares.items(), strict=True):
-        labels, legend = table.columns[2:], dict[str, Artist]()
+        labels = table.columns[2:]
         for label, colour in zip(labels, _ordered_colours(len(labels)), strict=True):
-            for kind, line in (("stored", ":"), ("sampled", ".-")):
+            for kind, line, name in (("stored", ":", None), ("sampled", ".-", label)):
                 part = table[table["kind"] == kind]
-                (legend[label],) = axes.plot(part["frames"], part[label], line, color=colour, ms=3)
-        axes.legend(
-            legend.values(),
-            legend,
-            title="Score",
-            frameon=False,
-            loc="upper left",
-            bbox_to_anchor=(1, 1),
-        )
+                axes.plot(part["frames"], part[label], line, color=colour, ms=3, label=name)
+        axes.legend(title="Score", frameon=False, loc="upper left", bbox_to_anchor=(1, 1))
         axes.set_title(style.run_title(run, 50), fontsize="medium")
-        axes.set(xlabel="Frames", ylabel="Share", ylim=(-0.02, 1.02))
-        style.frames_axis(axes)
+        style.frames_axis(axes, ylabel="Share", ylim=(-0.02, 1.02))
     return chart

@@ -63,7 +63,8 @@ def panels(
     return figure, grid[:count]
 
 
-def frames_axis(axes: Axes) -> None:
+def frames_axis(axes: Axes, label: str = "Frames", **properties: object) -> None:
+    axes.set(xlabel=label, **properties)
     axes.xaxis.set_major_locator(MaxNLocator(5))
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
 
