@@ -58,6 +58,9 @@ def test_a_sweep_of_shipped_files_with_a_replaced_part_runs(tmp_path):
     bindings += ["create_runner.schedule = 'continuous_train'", "Runner.num_iterations = 1"]
     table = dm.run_sweep(tmp_path, ["gym/dqn.gin"], [*bindings, "Runner.training_steps = 50"])
     assert table["status"].tolist() == ["finished"]
+    # What a run began with is not held against its sweep, though it has no effect.
+    again = [*bindings, "Runner.training_steps = 50", "Runner.evaluation_steps = 2000"]
+    assert dm.run_sweep(tmp_path, ["gym/dqn.gin"], again, dry_run=True)["status"][0] == "finished"
 
 
 def test_the_demo_runs_without_measuring_interference():

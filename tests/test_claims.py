@@ -8,12 +8,11 @@ import numpy as np
 import pytest
 
 import dopamine_memento as dm
-from dopamine_memento.memento.relay import Relay
+from dopamine_memento.memento.relay import play_relay
 from dopamine_memento.reports import contents, findings, normalised
 from dopamine_memento.reports.comparisons import Comparison, compare
 from dopamine_memento.reports.study import Study
 from dopamine_memento.store import storage
-from dopamine_memento.training.evaluation import play_episodes
 from tests import false_claims
 from tests.helpers import open_pool
 from tests.lock import Lock, table_on_lock
@@ -89,15 +88,9 @@ def test_a_stored_relay_without_its_share_is_unknown_until_it_is_played_again(lo
 def test_only_an_episode_in_which_the_last_stage_acts_is_handed_over(scores, share):
     """The first lane opens one cell and ends at 1.3, and the second ends at once, at 0.3."""
     stages = [lambda _: lambda step: np.array([0, 1])] * (len(scores) + 1)
-    relay, last_stages = Relay(stages, scores, [0]), []
-
-    def note(step, finished):
-        last_stages.extend(relay.in_charge[episode.lane] for episode in finished)
-
     with open_pool(Lock(), num_lanes=2) as envs:
-        episodes = play_episodes(envs, lambda _: relay, [0], [], 2, note)
-    assert [episode.score for episode in episodes] == pytest.approx([0.3, 1.3])
-    assert last_stages.count(len(scores)) / 2 == share
+        returns, handed_over = play_relay(envs, stages, scores, [0], 2)
+    assert returns == pytest.approx([0.3, 1.3]) and handed_over == share
 
 
 # Three standard errors above 5%.

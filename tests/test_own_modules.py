@@ -14,10 +14,17 @@ def make():
     import my_wrappers
     return my_wrappers.Doubled(gymnasium.make("Mine-v0"))
 """
+WRAPPERS = """
+import gymnasium
+
+class Doubled(gymnasium.RewardWrapper):
+    def reward(self, reward):
+        return 2 * reward
+"""
 FILES = {
     "mine": MINE,
     "my_game": "from dopamine_memento.envs.tasks import Chain as Game",
-    "my_wrappers": "import gymnasium\nclass Doubled(gymnasium.RewardWrapper):\n reward = lambda _, r: 2 * r",
+    "my_wrappers": WRAPPERS,
     **dict.fromkeys(["libtpu", "_winapi", "numexpr"], "open('mark', 'a').close()"),
 }
 

@@ -53,6 +53,16 @@ def test_no_score_rests_on_the_short_episodes_alone(long_share, tmp_path):
         assert later.median() == pytest.approx(102, rel=0.2)
 
 
+def test_nor_does_a_later_iteration_that_only_short_episodes_end_in(tmp_path):
+    overrides = {"Runner__num_envs": 32, "Runner__training_steps": 32 * 103}
+    overrides |= {"Runner__num_iterations": 7, "Runner__max_steps_per_episode": 200}
+    bindings = task_bindings("ShortOrLong", JaxDQNAgent__min_replay_history=10**6, **overrides)
+    table = dm.train(tmp_path, [], bindings)
+    only_short = table[1:].query("train_max_return == 4")
+    assert len(only_short) and only_short["train_average_return"].isna().all()
+    assert table["train_average_return"].notna().sum() >= 3
+
+
 @pytest.mark.parametrize("bindings_of", [task_bindings, policy_bindings])
 @pytest.mark.parametrize("budget", [790, 805, 1190])
 def test_a_lifted_budget_gives_the_unbroken_run(bindings_of, budget, tmp_path):

@@ -69,7 +69,7 @@ def test_another_seed_is_another_run(unbroken, tmp_path):
 
 
 def test_evaluation_changes_nothing_in_training(unbroken, tmp_path):
-    table = train(tmp_path, SMALL_RAINBOW, [*BINDINGS, "create_runner.schedule='continuous_train'"])
+    table = train(tmp_path, SMALL_RAINBOW, [*BINDINGS, "Runner.evaluation_steps = 0"])
     assert table["train_loss"].tolist() == [row["train_loss"] for row in results(unbroken)[0]]
 
 

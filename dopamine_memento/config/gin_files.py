@@ -26,7 +26,7 @@ _REGISTERING_MODULES = (
     "interference.settings",
     "workflows.sweep.grid",
 )
-_WRITTEN = ("operative_config.gin", "experiment.gin")
+_WRITTEN_BY_GIN = "# Parameters for "  # As in a copy of a run's operative_config.gin.
 _GYMNASIUM_NAME = "create_gym_environment.environment_name"
 _OLDER_DOPAMINE = re.compile(
     r"\b(gin\.tf|tf\.(train|compat)\.|(OutOfGraph|Wrapped)\w*Buffer|(DQN|Rainbow)Agent\.)"
@@ -186,7 +186,7 @@ def parse_text(
     elif check_import:
         origin = Origin.STORED
     else:
-        origin = Origin.OVERRIDE if _is_shipped(file) or file.name in _WRITTEN else Origin.FILE
+        origin = Origin.OVERRIDE if _is_shipped(file) or _WRITTEN_BY_GIN in text else Origin.FILE
 
     def load(module: str) -> None:
         if check_import:

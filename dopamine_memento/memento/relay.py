@@ -5,8 +5,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from dopamine_memento.interfaces import State, Step
-from dopamine_memento.training.evaluation import PolicyFactory
+from dopamine_memento.envs.pool import EnvPool
+from dopamine_memento.interfaces import Episode, State, Step
+from dopamine_memento.training.evaluation import PolicyFactory, play_episodes
 
 
 def handover_of(origin: State) -> float:
@@ -35,3 +36,20 @@ class Relay:
         for number in np.unique(self.in_charge):
             actions = np.where(self.in_charge == number, self.policies[number](step), actions)
         return actions
+
+
+def play_relay(
+    envs: EnvPool,
+    stages: Sequence[PolicyFactory],
+    handovers: Sequence[float],
+    seed: Sequence[int],
+    num_episodes: int,
+) -> tuple[list[float], float]:
+    """The returns of whole games, and the share of them in which the last stage got to act."""
+    relay, last_stages = Relay(stages, handovers, [*seed, 1]), list[int]()
+
+    def note(step: Step, finished: Sequence[Episode]) -> None:
+        last_stages.extend(relay.in_charge[episode.lane] for episode in finished)
+
+    episodes = play_episodes(envs, lambda _: relay, seed, [], num_episodes, note)
+    return [episode.score for episode in episodes], last_stages.count(len(handovers)) / num_episodes

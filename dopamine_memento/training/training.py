@@ -25,7 +25,7 @@ from dopamine_memento.training.stopping import stop_requests
 
 
 def long_episodes_are_missing(step: Step, progress: Progress) -> bool:
-    """Whether the iteration's finished episodes are only the short ones, whose mean would mislead."""
+    """Whether an iteration has finished only its short episodes, whose mean would mislead."""
     ages, lengths = step.episode_step[~step.is_last], [row["length"] for row in progress.episodes]
     # Episodes that have lasted for most of the run hold over 5% of its steps.
     if ages[ages > progress.steps / len(step.is_last) / 2].sum() > 0.05 * progress.steps:

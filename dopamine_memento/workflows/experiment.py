@@ -8,12 +8,12 @@ from pathlib import Path
 
 from dopamine_memento.config.configuration import Config
 from dopamine_memento.config.gin_files import import_named
-from dopamine_memento.interfaces import Episode, Snapshot, State, Step
+from dopamine_memento.interfaces import Snapshot, State
 from dopamine_memento.interference.measure import measure_run
 from dopamine_memento.interference.settings import Interference
 from dopamine_memento.memento import forks
 from dopamine_memento.memento.inheritance import Memento
-from dopamine_memento.memento.relay import Relay, handover_of
+from dopamine_memento.memento.relay import handover_of, play_relay
 from dopamine_memento.memento.stages import Experiment
 from dopamine_memento.messages import UserError, say
 from dopamine_memento.reports.figures import experiment_curves
@@ -242,12 +242,5 @@ def _score_stage(
         }
         relay, handed_over = None, None
         if math.isfinite(handovers[-1]):
-            player, last_stages = Relay(stages, handovers, [*seed, 1]), list[int]()
-
-            def note(step: Step, finished: Sequence[Episode]) -> None:
-                last_stages.extend(player.in_charge[episode.lane] for episode in finished)
-
-            episodes = play_episodes(envs, lambda _: player, seed, [], num_episodes, note)
-            relay = [episode.score for episode in episodes]
-            handed_over = last_stages.count(number) / num_episodes
+            relay, handed_over = play_relay(envs, stages, handovers, seed, num_episodes)
     return scored | {"returns": returns | {"relay": relay}, "handed_over": handed_over}

@@ -16,6 +16,7 @@ from dopamine_memento.messages import UserError, say
 from dopamine_memento.store import storage
 from dopamine_memento.store.run_directory import SweepLayout, locked
 from dopamine_memento.training.stopping import stop_requests
+from dopamine_memento.training.stored_run import config_at
 from dopamine_memento.workflows.sweep import executors, sizing
 from dopamine_memento.workflows.sweep.grid import Point, expand
 from dopamine_memento.workflows.sweep.job import Job
@@ -38,6 +39,7 @@ def run_sweep(
     layout = SweepLayout(Path(base_dir).expanduser().absolute())
     points, resources = expand(gin_files, gin_bindings)
     layout.check_ours()
+    points = [p._replace(config=p.config.resuming(config_at(layout.path / p.name))) for p in points]
     if ray_address and not dry_run:
         executors.import_ray(ray_address)
     needs = sizing.measure(points)
