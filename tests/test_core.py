@@ -73,10 +73,10 @@ def test_layer_norm_comes_before_each_relu_of_every_torso(torso, num_relus):
     images = jax.random.normal(jax.random.key(0), (8, 20, 20, 2))
     variables = jax.jit(network.init)(jax.random.key(1), images)
     assert sum(name.startswith("LayerNorm") for name in variables["params"]) == num_relus
-    # Biases start at zero, so normalised features do not depend on the scale of the input.
     small, large = (jax.jit(network.apply)(variables, scale * images) for scale in (10, 100))
-    np.testing.assert_allclose(small, large, atol=1e-2)
-    assert np.mean(small**2) == pytest.approx(0.5, abs=0.15)
+    assert [np.mean(small**2), np.mean(large**2)] == pytest.approx([0.5, 0.5], abs=0.15)
+    # Biases start at zero, so only a residual connection lets the input's scale through.
+    assert np.allclose(small, large, atol=1e-2) == (torso is not torsos.ImpalaTorso)
 
 
 def test_every_gin_parameter_is_explained_where_it_is_defined():

@@ -17,17 +17,17 @@ from tests.helpers import ROOT, policy_bindings, results, task_bindings
 
 @gin.configurable
 class ShortOrLong(gymnasium.Env):
-    """Pays 1 a step, for 4 steps or for 200."""
+    """Pays 1 a step, for a few steps or for 200."""
 
     observation_space = gymnasium.spaces.Discrete(1)
     action_space = gymnasium.spaces.Discrete(2)
 
-    def __init__(self, long_share=0.5):
-        self._long_share = long_share
+    def __init__(self, long_share=0.5, short=4):
+        self._long_share, self._short = long_share, short
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
-        self._left = 200 if self.np_random.random() < self._long_share else 4
+        self._left = 200 if self.np_random.random() < self._long_share else self._short
         return 0, {}
 
     def step(self, action):
@@ -56,9 +56,10 @@ def test_no_score_rests_on_the_short_episodes_alone(long_share, tmp_path):
 def test_nor_does_a_later_iteration_that_only_short_episodes_end_in(tmp_path):
     overrides = {"Runner__num_envs": 32, "Runner__training_steps": 32 * 103}
     overrides |= {"Runner__num_iterations": 7, "Runner__max_steps_per_episode": 200}
+    overrides["ShortOrLong__short"] = 2
     bindings = task_bindings("ShortOrLong", JaxDQNAgent__min_replay_history=10**6, **overrides)
     table = dm.train(tmp_path, [], bindings)
-    only_short = table[1:].query("train_max_return == 4")
+    only_short = table[1:].query("train_max_return == 2")
     assert len(only_short) and only_short["train_average_return"].isna().all()
     assert table["train_average_return"].notna().sum() >= 3
 

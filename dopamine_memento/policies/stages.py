@@ -63,7 +63,12 @@ class Stage:
         with config.active():
             self.runner = runner = create_runner()
             self.context_fn = runner.context_fn and WithBindings(runner.context_fn)
-            spec = EnvSpec(**record["spec"]) if "spec" in record else create_game(runner).spec
+            # A saved policy plays without its environment's package, unless that is being changed.
+            changed = (k for k in config.bindings if config.origins[k] is gin_files.Origin.BINDING)
+            if "spec" in record and not any(map(gin_files.may_shape_the_environment, changed)):
+                spec = EnvSpec(**record["spec"] | {"frame_shape": (*record["spec"]["frame_shape"],)})
+            else:
+                spec = create_game(runner).spec
             self.agent = agent = build_agent(runner, spec, self.number)
             config.check_all_used()
         # A user's network may read its bindings whenever it is traced.
