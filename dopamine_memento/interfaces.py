@@ -1,5 +1,6 @@
 """The records and protocols through which the parts of the library meet."""
 
+import copy
 import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any, NamedTuple, Protocol
@@ -167,10 +168,16 @@ class Game(Protocol):
     def open(self, rng: np.random.Generator, for_evaluation: bool = False) -> Emulator: ...
 
 
-class Stateful(Protocol):
-    def get_state(self) -> State: ...
+class Stateful:
+    """A part of a checkpoint, which saves the attributes named in `saved`."""
 
-    def set_state(self, state: State) -> None: ...
+    saved: tuple[str, ...] = ()
+
+    def get_state(self) -> State:
+        return {name.lstrip("_"): copy.copy(getattr(self, name)) for name in self.saved}
+
+    def set_state(self, state: State) -> None:
+        vars(self).update({name: state[name.lstrip("_")] for name in self.saved})
 
 
 class RowLog(Protocol):

@@ -19,7 +19,7 @@ from dopamine_memento import UserError
 from dopamine_memento.datasets.reading import Dataset
 from dopamine_memento.envs.atari import create_atari_environment
 from dopamine_memento.interference.settings import Interference
-from dopamine_memento.interference.sources import StoredSources
+from dopamine_memento.interference.sources import gather
 from dopamine_memento.launchers import main
 from dopamine_memento.training.stored_run import StoredRun
 from tests.helpers import (
@@ -71,8 +71,7 @@ def column(episode, name):
 def ring_of(path, **settings):
     run = StoredRun(path)
     with run.restored() as (setup, checkpoint):
-        sources = StoredSources(run, setup, checkpoint, Interference(**settings))
-        return setup.agent.frozen_problem(sources).ring
+        return gather(run, setup, checkpoint, Interference(**settings)).ring
 
 
 def episodes_in(ring):

@@ -15,7 +15,7 @@ from dopamine_memento.interference.matrix import Probe
 from dopamine_memento.interference.measure import _partition
 from dopamine_memento.interference.partition import episode_numbers, partition
 from dopamine_memento.interference.settings import Interference
-from dopamine_memento.interference.sources import StoredSources
+from dopamine_memento.interference.sources import gather
 from dopamine_memento.launchers import main
 from dopamine_memento.reports.findings import interference_verdict
 from dopamine_memento.store.log_reading import read_rows
@@ -100,7 +100,7 @@ def test_conflicting_targets_interfere_and_measuring_changes_nothing(conflicting
 def test_a_row_does_not_depend_on_the_order_of_rows(conflicting):
     run, settings = StoredRun(conflicting), Interference(half, num_updates=30, trace_points=1)
     with run.restored() as (setup, checkpoint):
-        problem = setup.agent.frozen_problem(StoredSources(run, setup, checkpoint, Interference()))
+        problem = gather(run, setup, checkpoint, Interference())
     split = _partition(problem, settings, np.random.default_rng(0))
 
     def rows(order):

@@ -15,7 +15,6 @@ import optax
 
 from dopamine_memento import devices, machine
 from dopamine_memento.agents.averages import Averages
-from dopamine_memento.agents.frozen import FrozenProblem, Sources
 from dopamine_memento.agents.optimizers import Optimizer, create_optimizer
 from dopamine_memento.interfaces import EnvSpec, StackSize, State, Step, Tree
 from dopamine_memento.losses.terms import BoundTerms, LossTerm
@@ -166,20 +165,14 @@ class Agent(abc.ABC):
     def term_states(self) -> list[Tree]:
         return [term.state for term in self.loss_terms]
 
-    @property
-    @abc.abstractmethod
-    def first_update(self) -> tuple[int, str]:
-        """After how many steps it comes, and the bindings that decide that."""
-
-    @property
-    @abc.abstractmethod
-    def experience_steps(self) -> int:
-        """How many steps `experience` will hold."""
+    experience: StepRing = dataclasses.field(init=False, repr=False)
+    experience_steps: int = dataclasses.field(init=False, repr=False)  # How many it will hold.
+    # After how many steps it comes, and the bindings that decide that.
+    first_update: tuple[int, str] = dataclasses.field(init=False, repr=False)
 
     @abc.abstractmethod
     def allocate(self) -> None:
         """Creates `experience`, which evaluation alone does not need."""
-        self.experience: StepRing
 
     @abc.abstractmethod
     def select_actions(self, step: Step) -> np.ndarray: ...
@@ -192,8 +185,8 @@ class Agent(abc.ABC):
         """Takes in a step, with the transformed rewards that led to it."""
 
     @abc.abstractmethod
-    def frozen_problem(self, sources: Sources) -> FrozenProblem:
-        """The supervised problem on which interference is measured."""
+    def frozen_examples(self, ring: StepRing) -> Callable[[np.ndarray], Tree]:
+        """A function from the ids of transitions to a batch for `losses`, with fixed targets."""
 
     def sample_inputs(self, count: int, rng: np.random.Generator) -> Inputs:
         """Stored steps, drawn uniformly, each with a blank memory."""

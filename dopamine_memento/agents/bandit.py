@@ -3,11 +3,13 @@
 import math
 import statistics
 
-from dopamine_memento.interfaces import State
+from dopamine_memento.interfaces import Stateful
 
 
-class Bandit:
+class Bandit(Stateful):
     """Picks the highest Q + c √(log t / N). As in the paper, Q starts at 0, and N and t at 1."""
+
+    saved = ("arm", "_pulls", "_returns")
 
     def __init__(self, num_arms: int, exploration: float, window: int) -> None:
         self.arm: int | None = None  # The last one chosen.
@@ -31,9 +33,3 @@ class Bandit:
     def shares(self) -> dict[str, float]:
         """For the logs, which average it over an iteration."""
         return {f"arm_{arm}_share": float(arm == self.arm) for arm in range(len(self._pulls))}
-
-    def get_state(self) -> State:
-        return {"arm": self.arm, "pulls": list(self._pulls), "returns": list(self._returns)}
-
-    def set_state(self, state: State) -> None:
-        self.arm, self._pulls, self._returns = state["arm"], state["pulls"], state["returns"]

@@ -22,7 +22,6 @@ from dopamine_memento.interfaces import (
     NonNegative,
     Positive,
     StackSize,
-    Stateful,
     Step,
     Tree,
 )
@@ -197,7 +196,7 @@ class PPOAgent(RolloutAgent):
         return self.auxiliary.period_rollouts if self.auxiliary else 1
 
     @property
-    def parts(self) -> Sequence[Stateful]:
+    def parts(self) -> Sequence[Tree]:
         parts = (self.experience, self._scaler, self._novelty, self.averages)
         return (*parts, self._bandit) if self._bandit else parts
 

@@ -5,7 +5,6 @@ Their losses come first, then the network and update that they share, and then t
 
 import abc
 import dataclasses
-import functools
 import math
 from collections.abc import Callable
 from typing import Annotated, Literal
@@ -94,17 +93,10 @@ class QLearningAgent(ReplayAgent):
     @abc.abstractmethod
     def create_loss(self) -> ValueLoss: ...
 
-    @functools.cached_property
-    def loss(self) -> ValueLoss:
-        return self.create_loss()
-
-    @property
-    def draws_noise(self) -> bool:
-        return bool(self.noise_scale)
-
-    @property
-    def targets_follow_online(self) -> bool:
-        return self.double_dqn
+    def __post_init__(self) -> None:
+        self.loss = self.create_loss()
+        self.draws_noise, self.targets_follow_online = bool(self.noise_scale), self.double_dqn
+        super().__post_init__()
 
     def create_model(self) -> ValueNetwork:
         return ValueNetwork(

@@ -112,7 +112,7 @@ def mix(batch: Minibatch, partners: jax.Array, shares: jax.Array) -> Minibatch:
 @gin.configurable
 @dataclasses.dataclass(frozen=True)
 class Mixreg(Regulariser):
-    """Wang et al. (2020): convex combinations of steps, with shares from Beta(alpha, alpha)."""
+    """Wang et al. (2020): convex combinations of steps, with shares from Beta(`alpha`, `alpha`)."""
 
     alpha: Positive = 0.2
 

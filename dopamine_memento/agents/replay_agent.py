@@ -14,14 +14,13 @@ from annotated_types import Ge, Le
 
 from dopamine_memento import devices
 from dopamine_memento.agents.agent import Agent, Weights
-from dopamine_memento.agents.frozen import FrozenProblem, Sources
 from dopamine_memento.interfaces import Count, CountOrZero, Fraction, State, Step, Tree
 from dopamine_memento.messages import UserError, ignore
 from dopamine_memento.networks.inputs import Inputs, Outputs
 from dopamine_memento.replay import samplers
 from dopamine_memento.replay.buffer import ReplayBuffer
 from dopamine_memento.replay.compiling import compile_block, compile_on_batch
-from dopamine_memento.replay.ring import Transitions
+from dopamine_memento.replay.ring import StepRing, Transitions
 
 ReplayScheme = Literal["uniform", "prioritized"] | samplers.SamplerFactory
 _GREEDY = -1
@@ -74,6 +73,9 @@ class ReplayAgent(Agent):
     replay_scheme: ReplayScheme = "uniform"
     block_updates: Count | None = None
 
+    draws_noise = False  # Whether training needs `inputs.noise` and `batch.seed`.
+    targets_follow_online = False  # If not, a whole block's targets can be computed ahead.
+
     def __post_init__(self) -> None:
         name, lanes = type(self).__name__, self.run.num_lanes
         if self.epsilon_fn is identity_epsilon:
@@ -93,21 +95,13 @@ class ReplayAgent(Agent):
         super().__post_init__()
         sampler = samplers.BY_NAME.get(self.replay_scheme, self.replay_scheme)
         self.replay = ReplayBuffer(self.layout, lanes, self.update_horizon, sampler, replay_rng)
-        self.steps = 0
+        self.steps, self.experience_steps = 0, self.replay.num_slots
+        first_steps = self.min_replay_history + self._block * self.update_period
+        self.first_update = first_steps, "min_replay_history or update_period"
         self._in_flight: tuple[np.ndarray, Tree] | None = None
         self._unreported: Sequence[np.ndarray] | None = None
         ahead = None if self.targets_follow_online else self.targets
         self.update_block = compile_block(self.update, ahead)
-
-    @property
-    @abc.abstractmethod
-    def draws_noise(self) -> bool:
-        """Whether `inputs.noise` and `batch.seed` are needed in training."""
-
-    @property
-    @abc.abstractmethod
-    def targets_follow_online(self) -> bool:
-        """If not, the targets of a whole block of updates can be computed ahead."""
 
     @abc.abstractmethod
     def targets(self, weights: Weights, batch: Transitions) -> jax.Array: ...
@@ -131,15 +125,6 @@ class ReplayAgent(Agent):
 
     def choose(self, outputs: Outputs, drawn: np.ndarray) -> np.ndarray:
         return np.where(drawn == _GREEDY, outputs["action"], drawn)
-
-    @property
-    def first_update(self) -> tuple[int, str]:
-        steps = self.min_replay_history + self._block * self.update_period
-        return steps, "min_replay_history or update_period"
-
-    @property
-    def experience_steps(self) -> int:
-        return self.replay.num_slots
 
     def allocate(self) -> None:
         self.experience = self.replay.allocate()
@@ -180,21 +165,15 @@ class ReplayAgent(Agent):
         edges, copies = range(0, updates + 1, self._block), self._target_copies(updates)
         return updates - edges[bisect.bisect_left(edges, copies, key=self._target_copies)]
 
-    def frozen_problem(self, sources: Sources) -> FrozenProblem:
-        """The replay's transitions, with targets from the target network as it stands."""
-        if ring := sources.dataset():
-            ids = ring.transition_ids(ring.rows[:-1])
-        else:
-            sources.restore_replay()
-            ring, ids = self.experience, self.replay.transition_ids()
+    def frozen_examples(self, ring: StepRing) -> Callable[[np.ndarray], Tree]:
+        """The targets come from the target network as it stands."""
         targets = compile_on_batch(self.targets)
 
         def examples(ids: np.ndarray) -> Tree:
             batch: Tree = ring.transitions(ids, self.update_horizon, self.gamma)
             return batch._replace(target=targets(self.weights, batch), next_observation=None)
 
-        notes = {"source": "replay", "target_age_updates": self.target_age(sources.updates)}
-        return FrozenProblem(ring, ids, examples, notes)
+        return examples
 
     def pop_summary(self) -> State:
         self._fetch_losses()

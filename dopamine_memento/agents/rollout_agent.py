@@ -11,8 +11,7 @@ import numpy as np
 
 from dopamine_memento import devices
 from dopamine_memento.agents.agent import Agent
-from dopamine_memento.agents.frozen import FrozenProblem, Sources
-from dopamine_memento.interfaces import Count, Fraction, SmallCount, State, Stateful, Step, Tree
+from dopamine_memento.interfaces import Count, Fraction, SmallCount, State, Step, Tree
 from dopamine_memento.messages import UserError
 from dopamine_memento.networks.inputs import Inputs, Outputs
 from dopamine_memento.replay.compiling import compile_block, compile_on_batch
@@ -56,6 +55,8 @@ class RolloutAgent(Agent):
         )
         # Of all rollouts that are kept.
         self.value_targets = np.zeros((self.rollouts_kept * steps, lanes), np.float32)
+        self.experience_steps = (len(self.value_targets) + self.stack_size) * lanes
+        self.first_update = lanes * steps, "rollout_steps or Runner.num_envs"
         self.noise: np.ndarray | None = None  # Each lane's seed for noisy nets.
         # Now, at the start of the rollout, and at the start of the oldest one that is kept.
         self.memory = self.rollout_memory = self.oldest_memory = self.blank_memory(lanes)
@@ -102,14 +103,6 @@ class RolloutAgent(Agent):
         predict = functools.partial(self._predict, self.weights.params)
         return predict_in_order(predict, ring, rows, self.minibatch_size, memory, period)
 
-    @property
-    def first_update(self) -> tuple[int, str]:
-        return self.run.num_lanes * self.rollout_steps, "rollout_steps or Runner.num_envs"
-
-    @property
-    def experience_steps(self) -> int:
-        return (len(self.value_targets) + self.stack_size) * self.run.num_lanes
-
     def allocate(self) -> None:
         lanes = self.run.num_lanes
         sized_by = "Runner.num_envs, rollout_steps or AuxiliaryPhase.period_rollouts"
@@ -120,10 +113,7 @@ class RolloutAgent(Agent):
     def select_actions(self, step: Step) -> np.ndarray:
         outputs = self._record_newest(self.experience.rows[-1] % self.rollout_steps)
         self.memory = outputs.get("memory")
-        return self.choose(outputs, self.draw_for_training())
-
-    def draw_for_training(self) -> np.ndarray:
-        return self.draw(self.rng, self.run.num_lanes)
+        return self.choose(outputs, self.draw(self.rng, self.run.num_lanes))
 
     def observe(self, step: Step, rewards: np.ndarray) -> None:
         ring = self.experience
@@ -137,12 +127,11 @@ class RolloutAgent(Agent):
             self.oldest_memory = self.memory
             ring.forget_before(newest)
 
-    def frozen_problem(self, sources: Sources) -> FrozenProblem:
-        """Fresh rollouts, with the value targets that the agent would give them now.
+    def frozen_examples(self, ring: StepRing) -> Callable[[np.ndarray], Tree]:
+        """The targets are those that the agent would give these steps now.
 
         A recurrent policy's memory before each step is computed once too, and is then an input.
         """
-        ring = sources.dataset() or sources.play()
         rollout = Rollout.read(ring, ring.rows[:-1])
         outputs = self.predict_stored(ring, ring.rows, self.blank_memory(ring.num_lanes), period=1)
         targets = self.compute_targets(rollout, outputs).astype(np.float32)
@@ -153,11 +142,10 @@ class RolloutAgent(Agent):
             inputs = ring.inputs(ids)._replace(memory=memory)
             return Minibatch(inputs, targets[where], action=rollout.action[where])
 
-        ids = ring.transition_ids(ring.rows[:-1])
-        return FrozenProblem(ring, ids, examples, {"source": "fresh rollouts"})
+        return examples
 
     @property
-    def parts(self) -> Sequence[Stateful]:
+    def parts(self) -> Sequence[Tree]:
         return self.experience, self.averages
 
     def get_state(self) -> State:

@@ -38,6 +38,14 @@ class Flavour(NamedTuple):
 @gin.configurable(module="atari_lib")
 @dataclasses.dataclass(frozen=True)
 class AtariPreprocessing:
+    """How frames become observations.
+
+    Args:
+        frame_skip: The frames for which an action is held.
+        terminal_on_life_loss: Whether the learner takes a lost life for the end of an episode.
+        screen_size: The side of an observation, in pixels.
+    """
+
     frame_skip: SmallCount = 4
     terminal_on_life_loss: bool = False
     screen_size: Annotated[int, Ge(8), Le(256)] = 84
@@ -73,8 +81,9 @@ def create_atari_environment(
     mode: CountOrZero | None = None,
     difficulty: CountOrZero | None = None,
 ) -> AtariGame:
-    """Finds a game by any usual spelling: `breakout`, `Breakout` or `ALE/Breakout-v5`.
+    """Finds `game_name` by any usual spelling: `breakout`, `Breakout` or `ALE/Breakout-v5`.
 
+    With `sticky_actions`, each frame repeats the last action a quarter of the time.
     `mode` and `difficulty` are the console's switches, as ALE numbers them (Machado et al. 2018).
     """
     binding = "create_atari_environment.game_name"

@@ -72,7 +72,7 @@ class GymGame:
 def create_gym_environment(
     environment_name: str = "CartPole-v1", options: dict[str, Any] | None = None
 ) -> GymGame:
-    """A registered environment; `options` go to `gymnasium.make`."""
+    """The one that is registered as `environment_name`; `options` go to `gymnasium.make`."""
     try:
         namespaces = {spec.namespace for spec in gymnasium.registry.values()}
         if environment_name.startswith("MinAtar/") and "MinAtar" not in namespaces:

@@ -52,7 +52,7 @@ class MinAtarGame:
 def create_minatar_environment(
     game_name: str = "breakout", sticky_actions: bool = True
 ) -> MinAtarGame:
-    """Finds a game as `space_invaders`, `SpaceInvaders` or `MinAtar/SpaceInvaders-v1`.
+    """Finds `game_name` as `space_invaders`, `SpaceInvaders` or `MinAtar/SpaceInvaders-v1`.
 
     It has the minimal action set. With `sticky_actions`, one step in ten repeats the last action.
     """

@@ -14,8 +14,11 @@ from dopamine_memento.messages import UserError
 @gin.configurable(module="gym_lib")
 @dataclasses.dataclass(frozen=True)
 class GymObservations:
-    # Where an image has its channels. Unset means last, and a shape that suggests otherwise is
-    # refused before training.
+    """`channels` says where an image has them. Unset means last, unless the shape says otherwise.
+
+    Such a shape is refused before training.
+    """
+
     channels: Literal["first", "last"] | None = None
 
     def to_frame(self, space: spaces.Space, observation: Any) -> np.ndarray:

@@ -64,10 +64,16 @@ def create_procgen_environment(
     evaluation_levels: Literal["all", "training"] = "all",
     terminal_on_time_out: bool = False,
 ) -> ProcgenGame:
-    """Training draws from `num_levels` levels from `start_level` on; 0 means all of them.
+    """One of the 16 games.
 
-    With `terminal_on_time_out`, a level whose own time runs out has no value beyond, as in the
-    original Procgen. Without it the learner bootstraps there, so stalling costs nothing.
+    Args:
+        game_name: Such as 'coinrun'.
+        num_levels: How many levels training draws from; 0 means all of them.
+        start_level: The first of those levels.
+        distribution_mode: The difficulty. The competition used 'easy'.
+        evaluation_levels: Whether evaluation draws from all levels, or from those of training.
+        terminal_on_time_out: Whether a level whose own time runs out has no value beyond, as in
+            the original Procgen. If not, the learner bootstraps there, so stalling costs nothing.
     """
     game = re.sub(r"^procgen|-v\d+$|[^a-z]", "", game_name.lower())
     if game not in PROCGEN_GAMES:

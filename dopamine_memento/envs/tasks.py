@@ -33,7 +33,7 @@ class _Line(gymnasium.Env):
 
 @gin.configurable(module="tasks")
 class Chain(_Line):
-    """Action 1 moves on, and action 0 stays. Leaving the last cell pays 1 and ends the episode.
+    """Action 1 moves on, and action 0 stays. Leaving the last of `length` cells pays 1 and ends it.
 
     So Q*(cell, 1) = γ^(length − 1 − cell), and Q*(cell, 0) is γ times that.
     """

@@ -10,10 +10,10 @@ from jax.flatten_util import ravel_pytree
 
 from dopamine_memento import devices
 from dopamine_memento.agents.agent import Agent
-from dopamine_memento.agents.frozen import FrozenProblem
 from dopamine_memento.interfaces import Tree
 from dopamine_memento.interference.partition import Context
 from dopamine_memento.interference.settings import Interference
+from dopamine_memento.interference.sources import Experience
 from dopamine_memento.replay.compiling import compile_block, compile_on_batch
 
 _CHUNK = 256
@@ -46,12 +46,12 @@ class Probe:
     def __init__(
         self,
         agent: Agent,
-        problem: FrozenProblem,
+        experience: Experience,
         contexts: Sequence[Context],
         settings: Interference,
         rng: np.random.Generator,
     ) -> None:
-        self._problem = problem
+        self._experience = experience
         self._settings = settings
         self._held_out = [rng.permutation(c.held_out)[: settings.num_probes] for c in contexts]
         self._training = [rng.permutation(c.training)[: settings.num_probes] for c in contexts]
@@ -59,16 +59,14 @@ class Probe:
         self.trace_updates: list[int] = np.unique(points.round()).astype(int).tolist()
         self._weights = agent.weights._replace(target=None)
         # All but the frames is computed once, and stays on the device.
-        pieces = [
-            jax.device_get(_with_frames(problem.examples(ids), None))
-            for ids, _ in _chunks(problem.ids)
-        ]
+        examples, chunks = agent.frozen_examples(experience.ring), _chunks(experience.ids)
+        pieces = [jax.device_get(_with_frames(examples(ids), None)) for ids, _ in chunks]
         self._labels = jax.tree.map(lambda *parts: jnp.asarray(np.concatenate(parts)), *pieces)
 
         def losses(params: Tree, batch: Tree, labels: Tree) -> jax.Array:
             frames, positions = batch
-            examples = jax.tree.map(lambda column: column[positions], labels)
-            return agent.losses(params, _with_frames(examples, frames))
+            chosen = jax.tree.map(lambda column: column[positions], labels)
+            return agent.losses(params, _with_frames(chosen, frames))
 
         def update(weights: Tree, batch: Tree, labels: Tree) -> tuple[Tree, None]:
             def objective(params: Tree) -> tuple[jax.Array, None]:
@@ -93,7 +91,7 @@ class Probe:
         """Samples uniformly from `positions`."""
         state = devices.copy(self._weights)
         trace = [self.before.held_out]
-        mirrored = self._problem.ring.frames.mirror is not None
+        mirrored = self._experience.ring.frames.mirror is not None
         size = _DEVICE_BLOCK_UPDATES if mirrored else _HOST_BLOCK_UPDATES
         for updates in np.diff(self.trace_updates):
             batches = rng.choice(positions, (updates, self._settings.batch_size))
@@ -115,9 +113,9 @@ class Probe:
         return np.clip(directions @ directions.T, -1, 1)
 
     def _batch(self, positions: np.ndarray) -> Tree:
-        return self._problem.ring.inputs(self._problem.ids[positions]).frames, positions.astype(
-            np.int32
-        )
+        return self._experience.ring.inputs(
+            self._experience.ids[positions]
+        ).frames, positions.astype(np.int32)
 
     def _sum(self, total: Tree, params: Tree, positions: np.ndarray) -> np.ndarray:
         parts = [

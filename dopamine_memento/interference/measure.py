@@ -10,7 +10,6 @@ import numpy as np
 from tqdm.auto import tqdm
 
 from dopamine_memento.agents.agent import Agent
-from dopamine_memento.agents.frozen import FrozenProblem
 from dopamine_memento.agents.replay_agent import ReplayAgent
 from dopamine_memento.config.configuration import Config
 from dopamine_memento.config.gin_files import import_named
@@ -19,7 +18,7 @@ from dopamine_memento.interference.contexts import Situations
 from dopamine_memento.interference.matrix import Probe
 from dopamine_memento.interference.partition import Partition, episode_numbers, partition
 from dopamine_memento.interference.settings import Interference
-from dopamine_memento.interference.sources import StoredSources
+from dopamine_memento.interference.sources import Experience, gather
 from dopamine_memento.messages import UserError, ignore, say
 from dopamine_memento.replay.ring import rings_released
 from dopamine_memento.store import storage
@@ -64,12 +63,11 @@ def measure_run(run: StoredRun, config: Config, reuse: bool = False) -> State:
         if reuse and origin.items() <= old.items():
             return old
         say(f"Measuring interference in {run.directory.path}.")
-        sources = StoredSources(run, setup, checkpoint, settings)
-        problem = setup.agent.frozen_problem(sources)
-        measured = measure(setup.agent, problem, settings, setup.seed(Stream.INTERFERENCE))
+        experience = gather(run, setup, checkpoint, settings)
+        measured = measure(setup.agent, experience, settings, setup.seed(Stream.INTERFERENCE))
         context_fn = settings.context_fn or setup.runner.context_fn
         name = getattr(context_fn, "__name__", "context") if context_fn else "score"
-        measured |= sources.notes | origin | {"context_function": name}
+        measured |= origin | {"context_function": name}
         if measured.get("clipped_rewards"):
             measured["context_function"] += " of clipped rewards"
     # It may be of a checkpoint or a replay that is gone.
@@ -88,13 +86,13 @@ def _read_if_intact(path: Path) -> State:
 
 
 def measure(
-    agent: Agent, problem: FrozenProblem, settings: Interference, seed: Sequence[int]
+    agent: Agent, experience: Experience, settings: Interference, seed: Sequence[int]
 ) -> State:
     rng = np.random.default_rng(seed)
-    split = _partition(problem, settings, rng)
+    split = _partition(experience, settings, rng)
     contexts = [context for context in split.contexts if context.measurable]
     count, repeats = len(split.contexts), settings.num_repeats
-    probe = Probe(agent, problem, contexts, settings, rng) if contexts else None
+    probe = Probe(agent, experience, contexts, settings, rng) if contexts else None
     trace_updates = probe.trace_updates if probe else [0]
 
     # Relative changes, with NaN for gaps. The last row is the control, which trains on all.
@@ -136,14 +134,14 @@ def measure(
         **{name: _with_nulls(array) for name, array in arrays.items()},
         "transfer": _transfer(changes[:, :-1]),
         "transfer_relative_to_control": _transfer(changes[:, :-1] - changes[:, -1:]),
-        **problem.notes,
+        **experience.notes,
     }
 
 
 def _partition(
-    problem: FrozenProblem, settings: Interference, rng: np.random.Generator
+    experience: Experience, settings: Interference, rng: np.random.Generator
 ) -> Partition:
-    ring, ids = problem.ring, problem.ids
+    ring, ids = experience.ring, experience.ids
     if not len(ids):
         return Partition([], merged=False, values_left_out=0)
     situations = Situations(*(ring.read(field, ids) for field in Situations._fields))

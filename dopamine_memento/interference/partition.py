@@ -16,7 +16,7 @@ _SPLITS_TRIED = 20
 
 
 class Context(NamedTuple):
-    """`training` and `held_out` are positions among the problem's transitions."""
+    """`training` and `held_out` are positions among the experience's transitions."""
 
     low: float
     high: float

@@ -12,11 +12,17 @@ from dopamine_memento.messages import UserError
 @gin.configurable
 @dataclasses.dataclass(frozen=True)
 class Experiment:
-    # In iterations of `Runner.training_steps`. A list chains stages; None is the parent's length.
+    """What follows the parent.
+
+    Args:
+        memento_iterations: The length of Memento, by default the parent's. A list chains stages.
+        num_episodes: The fresh episodes on which each agent and control is scored.
+        measure_interference: Whether the parent's matrix is measured.
+    """
+
     memento_iterations: Count | Sequence[Count] | None = None
-    # Fresh episodes on which each agent and control is scored.
     num_episodes: Count = 100
-    measure_interference: bool = True  # In the parent.
+    measure_interference: bool = True
 
     def stage_lengths(self, parent_iterations: int) -> Sequence[int]:
         lengths = parent_iterations if self.memento_iterations is None else self.memento_iterations

@@ -100,6 +100,8 @@ def cutout(key: jax.Array, images: jax.Array, max_side: Count = 21) -> jax.Array
 
 @gin.configurable(module="augmentations", allowlist=["max_side"])
 def colour_cutout(key: jax.Array, images: jax.Array, max_side: Count = 21) -> jax.Array:
+    """As `cutout` with its `max_side`, in a random colour."""
+
     def change(key: jax.Array, stack: jax.Array) -> jax.Array:
         box_key, colour_key = jax.random.split(key)
         return _paint_box(box_key, stack, jax.random.uniform(colour_key, stack.shape[3:]), max_side)
@@ -163,7 +165,7 @@ def adjust_colours(
 def colour_jitter(
     key: jax.Array, images: jax.Array, strength: Fraction = 0.4, hue: Fraction = 0.5
 ) -> jax.Array:
-    """Scales brightness, contrast and saturation by 1 ± `strength`, and turns the hue."""
+    """Scales brightness, contrast and saturation by 1 ± `strength`, and turns by up to `hue`."""
     _check_colour("colour_jitter", images)
 
     def change(key: jax.Array, stack: jax.Array) -> jax.Array:

@@ -66,7 +66,9 @@ class Stage:
             # A saved policy plays without its environment's package, unless that is being changed.
             changed = (k for k in config.bindings if config.origins[k] is gin_files.Origin.BINDING)
             if "spec" in record and not any(map(gin_files.may_shape_the_environment, changed)):
-                spec = EnvSpec(**record["spec"] | {"frame_shape": (*record["spec"]["frame_shape"],)})
+                spec = EnvSpec(
+                    **record["spec"] | {"frame_shape": (*record["spec"]["frame_shape"],)}
+                )
             else:
                 spec = create_game(runner).spec
             self.agent = agent = build_agent(runner, spec, self.number)

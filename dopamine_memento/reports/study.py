@@ -168,9 +168,9 @@ def _parameter(key: str) -> str:
 
 
 def _agent_name(run: Run) -> str:
-    name = {"jax_dqn": "DQN", "jax_rainbow": "Rainbow"}.get(
-        agent := run.manifest["agent"], agent.upper()
-    )
+    agent: str = run.manifest["agent"]
+    name = {"jax_dqn": "DQN", "jax_rainbow": "Rainbow"}.get(agent, agent)
+    name = name.upper() if name in ("sac", "ppo", "ppg") else name
     replay = [
         run.settings.get(f"JaxRainbowAgent.{key}") for key in ("update_horizon", "replay_scheme")
     ]

@@ -128,7 +128,7 @@ def bonus(gains: np.ndarray, beta: float) -> np.ndarray:
 
 @gin.configurable(allowlist=["beta"])
 class CTSBonus(RewardTransform):
-    """Adds a bonus for the frame that each action was taken from, lane by lane."""
+    """Adds a bonus, scaled by `beta`, for the frame that each action was taken from."""
 
     def __init__(self, spec: EnvSpec, beta: NonNegative = 0.0005) -> None:
         super().__init__(spec)

@@ -2,13 +2,15 @@
 
 import numpy as np
 
-from dopamine_memento.interfaces import State
+from dopamine_memento.interfaces import Stateful
 
 _EPSILON = 1e-8
 
 
-class RewardScaler:
+class RewardScaler(Stateful):
     """Leaves rewards as they are. Its subclasses learn `moments`: a mean, variance and count."""
+
+    saved = ("_returns",)
 
     def __init__(self, num_lanes: int, gamma: float) -> None:
         self.moments = np.array([0.0, 1.0, 1e-4])
@@ -21,12 +23,6 @@ class RewardScaler:
     def learn_and_scale(self, rewards: np.ndarray, acted: np.ndarray) -> np.ndarray:
         """Both are [time, lanes]. Where nothing was `acted`, an episode has ended."""
         return rewards
-
-    def get_state(self) -> State:
-        return {"returns": self._returns.copy()}
-
-    def set_state(self, state: State) -> None:
-        self._returns = state["returns"]
 
 
 class FragmentScaler(RewardScaler):

@@ -11,10 +11,13 @@ from dopamine_memento.messages import UserError
 @gin.configurable
 @dataclasses.dataclass(frozen=True)
 class LearningCheck:
-    """Judged on evaluation, since the training episodes that end first are the short ones."""
+    """Judged on evaluation, since the training episodes that end first are the short ones.
+
+    The mean return must reach `min_return`, and the mean length stay within any `max_length`.
+    """
 
     min_return: float = 0.0
-    max_length: Positive | None = None  # Mean steps an episode.
+    max_length: Positive | None = None
 
     def passes(self, metrics: State) -> bool:
         short_enough = self.max_length is None or metrics["eval_average_length"] <= self.max_length
