@@ -262,6 +262,7 @@ class Drift(LossTerm):
 class Counting(Hook):
     def after_iteration(self, run, metrics):
         run.agent.loss_terms[0].state += 1
+        metrics |= {"train_nothing": np.float32("nan"), "train_pair": jax.numpy.ones(2)}
 
 
 @pytest.mark.parametrize("bindings_of", [task_bindings, policy_bindings])
@@ -270,6 +271,7 @@ def test_stored_outputs_reach_a_term_whose_state_a_hook_changes(bindings_of, tmp
     bindings += ["create_agent.loss_terms = [@Drift]", "create_agent.stored_outputs = ['features']"]
     metrics, _ = results(trained(tmp_path, [*bindings, "Runner.hooks = [@Counting]"]))
     assert [row["train_state"] for row in metrics] == [0, 1, 2]
+    assert (metrics[0]["train_nothing"], metrics[0]["train_pair"]) == (None, [1, 1])
     assert max(row["train_drift"] for row in metrics) < 1e-6
 
 

@@ -56,7 +56,7 @@ def phase_metrics(phase: str, episodes: Sequence[State], steps: int, seconds: fl
 
 
 def _to_lines(rows: Iterable[State]) -> bytes:
-    return "".join(json.dumps(row, allow_nan=False, default=float) + "\n" for row in rows).encode()
+    return "".join(json.dumps(row, allow_nan=False) + "\n" for row in rows).encode()
 
 
 def _append(path: Path, lines: bytes) -> None:
@@ -99,7 +99,7 @@ class Logs:
             _append(log, lines)
         for key, value in metrics.items():
             phase, _, name = key.partition("_")
-            if phase in ("train", "eval") and value is not None and not isinstance(value, str):
+            if phase in ("train", "eval") and isinstance(value, int | float):
                 tag = _DOPAMINE_TAGS.get(name, name.title().replace("_", ""))
                 self._write_event(
                     metrics["iteration"], summary=scalar(f"{phase.title()}/{tag}", value)

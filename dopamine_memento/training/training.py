@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import json
 import time
 from collections.abc import Callable, Mapping, Sequence
 
@@ -189,6 +190,9 @@ class Training:
             metrics["ended_by"] = ended_by
         for hook in self._hooks.values():
             hook.after_iteration(self, metrics)
+        # A hook's entry may be an array, or the mean of nothing.
+        text = json.dumps(metrics, default=lambda value: value.tolist())
+        metrics = json.loads(text, parse_constant=lambda _: None)
         log.write(metrics, episodes, sampling)
         period = self._runner.keep_policy_period
         if period and self._progress.iterations % period == 0:
