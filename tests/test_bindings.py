@@ -139,6 +139,7 @@ def test_evaluate_plays_the_procgen_levels_that_it_is_given(tmp_path):
     dm.train(tmp_path, ["procgen/dqn.gin", "procgen/small.gin"], tiny)
     levels = [f"create_procgen_environment.{b}" for b in ("start_level = 500", "num_levels = 2")]
     assert set(dm.evaluate(tmp_path, levels, num_episodes=12)["level"]) == {500, 501}
+    assert dm.make_environment(tmp_path, levels).reset()[1]["level"] in (500, 501)
     with pytest.raises(UserError, match="would ignore the levels"):
         dm.evaluate(tmp_path, [*levels, "create_procgen_environment.evaluation_levels = 'all'"])
 

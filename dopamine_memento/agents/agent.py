@@ -74,6 +74,8 @@ class Agent(abc.ABC):
         # Learned on the host, but saved and inherited with the weights.
         self.reward_moments: np.ndarray | None = None
         self._extras: State = {}
+        self._weights: Tree = None
+        self.weights_were_read = self._awaits_terms = False
         self._first_key, self._init = jax.random.key(self.rng.integers(2**31)), jax.jit(self.init)
         self._act = compile_on_batch(self.act)
         self.weight_shapes: Weights = self._init.eval_shape(self._first_key)
@@ -113,6 +115,7 @@ class Agent(abc.ABC):
         """One gradient step, and its statistics. `states` are those of the loss terms."""
 
     def bind_terms(self, seed: Tree, states: Tree = None) -> BoundTerms:
+        self._awaits_terms = False
         return BoundTerms(self, zip(self.loss_terms, states or self.term_states, strict=True), seed)
 
     def descend(
@@ -120,6 +123,11 @@ class Agent(abc.ABC):
     ) -> tuple[Weights, Tree, Tree]:
         """A step down `objective(params) -> (loss, extras)`. Also returns gradients and extras."""
         gradients, extras = jax.grad(objective, has_aux=True)(weights.params)
+        if self._awaits_terms:
+            raise UserError(
+                f"create_agent.loss_terms would have no effect: {type(self).__name__}.update "
+                "does not call bind_terms."
+            )
         steps, state = self.optax_optimizer.update(gradients, weights.optimizer, weights.params)
         params = optax.apply_updates(weights.params, steps)
         return weights._replace(params=params, optimizer=state), gradients, extras
@@ -147,6 +155,10 @@ class Agent(abc.ABC):
         """`act`, compiled."""
         return self._act(params, inputs)
 
+    def trace_within(self, context: Callable[[], Tree]) -> None:
+        """For use outside its configuration: a user's network may read its bindings when traced."""
+        vars(self)["apply"] = context()(self.apply)
+
     def policy(self, seed: Sequence[int]) -> "FrozenPolicy":
         return FrozenPolicy(self, devices.copy(self.weights.params), seed)
 
@@ -157,9 +169,24 @@ class Agent(abc.ABC):
         """All of an agent's randomness comes from the host, so that this is all to save."""
         return np.random.default_rng(self.run.seed)
 
-    @functools.cached_property
+    @property
     def weights(self) -> Weights:
-        return self._init(self._first_key)
+        """An update consumes them. `weights_were_read` lets the run protect what a hook keeps."""
+        self.weights_were_read = True
+        self._weights = self._weights or self._init(self._first_key)
+        return self._weights
+
+    @weights.setter
+    def weights(self, weights: Weights) -> None:
+        self._weights = weights
+
+    def add_loss_terms(self) -> None:
+        """Only training does, since a term may need files that a trained agent does not."""
+        for create in self.run.loss_terms:
+            self.loss_terms.append(term := create())
+            self._awaits_terms = True
+            if hasattr(term, "create_bandit"):
+                raise UserError(f"{type(term).__name__} belongs in PPOAgent.regulariser.")
 
     @property
     def term_states(self) -> list[Tree]:

@@ -18,7 +18,7 @@ from dopamine_memento.losses.terms import BoundTerms, Statistics
 from dopamine_memento.messages import ignore
 from dopamine_memento.networks import augmentations
 from dopamine_memento.replay.compiling import compile_block
-from dopamine_memento.replay.rollouts import Minibatch
+from dopamine_memento.replay.rollouts import Minibatch, Rollout
 
 
 @gin.configurable
@@ -84,6 +84,7 @@ class AuxiliaryPhase:
                 self.num_epochs,
                 update,
                 memories=old.get("memory"),
+                action=Rollout.read(ring, rows).action,
                 value_target=agent.value_targets,
                 old_log_probabilities=old.log_probabilities,
             )

@@ -70,7 +70,7 @@ class CategoricalLoss:
         return -jnp.sum(target * jax.nn.log_softmax(output))
 
     def floor(self, target: jax.Array) -> jax.Array:
-        """The target's entropy. The cross-entropy less this is the KL divergence."""
+        """The least that the loss can be, which the matrix subtracts: the target's entropy."""
         return jnp.sum(jax.scipy.special.entr(target))
 
 
@@ -95,7 +95,9 @@ class QLearningAgent(ReplayAgent):
 
     def __post_init__(self) -> None:
         self.loss = self.create_loss()
-        self.draws_noise, self.targets_follow_online = bool(self.noise_scale), self.double_dqn
+        self.draws_noise = bool(self.noise_scale)
+        is_overridden = type(self).targets is not QLearningAgent.targets
+        self.targets_follow_online = self.double_dqn or is_overridden
         super().__post_init__()
 
     def create_model(self) -> ValueNetwork:
@@ -133,10 +135,10 @@ class QLearningAgent(ReplayAgent):
         self, weights: Weights, batch: Transitions, states: Tree = None
     ) -> tuple[Weights, Tree]:
         """One gradient step. Each example's loss before it becomes its priority."""
-        if batch.target is None:
-            batch = batch._replace(target=self.targets(weights, batch))
         terms = self.bind_terms(batch.seed, states)
         batch = terms.rewrite(batch)
+        if batch.target is None:  # An accelerator computes a whole block's targets ahead.
+            batch = batch._replace(target=self.targets(weights, batch))
 
         def objective(params: Tree) -> tuple[jax.Array, Tree]:
             outputs = self.apply(params, _noisy(batch.observation, batch.seed, 0))

@@ -3,6 +3,7 @@
 import abc
 import bisect
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Annotated, Literal
 
@@ -15,11 +16,12 @@ from annotated_types import Ge, Le
 from dopamine_memento import devices
 from dopamine_memento.agents.agent import Agent, Weights
 from dopamine_memento.interfaces import Count, CountOrZero, Fraction, State, Step, Tree
+from dopamine_memento.losses.terms import LossTerm
 from dopamine_memento.messages import UserError, ignore
 from dopamine_memento.networks.inputs import Inputs, Outputs
 from dopamine_memento.replay import samplers
 from dopamine_memento.replay.buffer import ReplayBuffer
-from dopamine_memento.replay.compiling import compile_block, compile_on_batch
+from dopamine_memento.replay.compiling import Update, compile_block, compile_on_batch
 from dopamine_memento.replay.ring import StepRing, Transitions
 
 ReplayScheme = Literal["uniform", "prioritized"] | samplers.SamplerFactory
@@ -74,7 +76,7 @@ class ReplayAgent(Agent):
     block_updates: Count | None = None
 
     draws_noise = False  # Whether training needs `inputs.noise` and `batch.seed`.
-    targets_follow_online = False  # If not, a whole block's targets can be computed ahead.
+    targets_follow_online = True  # If not, a whole block's targets can be computed ahead.
 
     def __post_init__(self) -> None:
         name, lanes = type(self).__name__, self.run.num_lanes
@@ -100,8 +102,12 @@ class ReplayAgent(Agent):
         self.first_update = first_steps, "min_replay_history or update_period"
         self._in_flight: tuple[np.ndarray, Tree] | None = None
         self._unreported: Sequence[np.ndarray] | None = None
-        ahead = None if self.targets_follow_online else self.targets
-        self.update_block = compile_block(self.update, ahead)
+
+    @functools.cached_property
+    def update_block(self) -> Update:
+        rewrites = any(type(term).rewrite is not LossTerm.rewrite for term in self.loss_terms)
+        ahead = None if self.targets_follow_online or rewrites else self.targets
+        return compile_block(self.update, ahead)
 
     @abc.abstractmethod
     def targets(self, weights: Weights, batch: Transitions) -> jax.Array: ...

@@ -74,7 +74,6 @@ class SACAgent(ReplayAgent):
     target_entropy_share: Fraction = 0.98
 
     draws_noise = True  # For sampling actions.
-    targets_follow_online = True
 
     def create_model(self) -> SoftActorCritic:
         init, actions = torsos.XAVIER_UNIFORM, self.spec.num_actions
@@ -106,7 +105,8 @@ class SACAgent(ReplayAgent):
         self, weights: Weights, batch: Transitions, states: Tree = None
     ) -> tuple[Weights, Tree]:
         terms = self.bind_terms(batch.seed, states)
-        batch = terms.rewrite(batch._replace(target=self.targets(weights, batch)))
+        batch = terms.rewrite(batch)
+        batch = batch._replace(target=self.targets(weights, batch))
         target_entropy = self.target_entropy_share * math.log(self.spec.num_actions)
 
         def objective(params: Tree) -> tuple[jax.Array, Tree]:

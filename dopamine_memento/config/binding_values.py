@@ -22,7 +22,12 @@ _STRICT = pydantic.ConfigDict(strict=True, arbitrary_types_allowed=True, allow_i
 
 def check_value(key: Key, value: Any) -> Any:
     """Returns the value to bind: whole floats, such as 1e6, may count."""
-    if not _is_ours(gin_files.target_of(key.selector)):
+    target = gin_files.target_of(key.selector)
+    # A user's subclass inherits the checks with the fields.
+    owners = (
+        c for c in getattr(target, "__mro__", ()) if key.parameter in inspect.get_annotations(c)
+    )
+    if not _is_ours(next(owners, target)):
         return value
     references = list(gin_config.iterate_references(value))
     for reference in references:

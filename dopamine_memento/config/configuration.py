@@ -187,7 +187,7 @@ def _resolve(statements: Iterable[Statement], allow_unused_macros: bool = False)
     origins: dict[Key, Origin] = {}
     referred: set[str] = set()
     for statement in statements:
-        referred |= _referred_to(getattr(statement, "value", None))
+        referred |= referred_to(getattr(statement, "value", None))
         match statement:
             case Import(module):
                 imports.append(module)
@@ -211,14 +211,14 @@ def _resolve(statements: Iterable[Statement], allow_unused_macros: bool = False)
             raise UserError(f"The macro {name} would have no effect: nothing uses it.{nearest}")
     bindings = {key: _substitute(value, macros) for key, value in bindings.items()}
     # An override's settings of a part go with that part, should something else take its place.
-    replaced = referred - _referred_to(list(bindings.values()))
+    replaced = referred - referred_to(list(bindings.values()))
     for key, origin in origins.items():
         if origin is Origin.OVERRIDE and key.selector in replaced:
             origins[key] = Origin.COMPLETE
     return Config(tuple(imports), bindings, origins)
 
 
-def _referred_to(value: Any) -> set[str]:
+def referred_to(value: Any) -> set[str]:
     return {reference.configurable.selector for reference in gin_config.iterate_references(value)}
 
 

@@ -12,6 +12,8 @@ from dopamine_memento.interfaces import Tree
 from dopamine_memento.networks.inputs import Outputs
 
 Statistics = dict[str, jax.Array]
+# The agents log these themselves.
+_TAKEN = {"loss", "policy_loss", "value_loss", "entropy", "kl", "temperature", "gradient_norm"}
 
 
 class LossTerm:
@@ -58,5 +60,6 @@ class BoundTerms:
             result = term(params, batch, outputs)
             name = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", type(term).__name__).lower()
             loss, own = result if isinstance(result, tuple) else (result, {name: result})
-            total, statistics = total + loss, statistics | own
+            total += loss
+            statistics |= {f"{key}_term" if key in _TAKEN else key: own[key] for key in own}
         return total, statistics

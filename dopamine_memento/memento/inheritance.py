@@ -8,19 +8,22 @@ from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 import gin
+import jax
+import jax.numpy as jnp
 import numpy as np
+import optax
 
 from dopamine_memento.envs.pool import EnvPool
 from dopamine_memento.envs.snapshots import verify_snapshots
 from dopamine_memento.interfaces import Episode, Snapshot, State, Tree
 from dopamine_memento.memento import plateaus
 from dopamine_memento.memento.start_states import SELECTORS, Selector
-from dopamine_memento.messages import UserError
+from dopamine_memento.messages import UserError, say
 from dopamine_memento.store import snapshots, storage
 from dopamine_memento.store.checkpoints import Checkpoint
 from dopamine_memento.store.log_reading import final_score
 from dopamine_memento.store.run_directory import RunDirectory
-from dopamine_memento.store.weights import save_weights
+from dopamine_memento.store.weights import arrange, by_name, save_weights
 from dopamine_memento.training.evaluation import PolicyFactory, play_episodes
 from dopamine_memento.training.progress import Progress
 from dopamine_memento.training.setup import Setup, Stream
@@ -94,7 +97,7 @@ def inherit(memento: Memento, parent: Parent, child: Setup) -> Inheritance:
 
     def read(checkpoint: Checkpoint) -> tuple[int, State, Tree | None]:
         copies = memento.weights == "parent"
-        weights = checkpoint.weights(child.weights, may_add=True) if copies else None
+        weights = _copy_weights(checkpoint, child) if copies else None
         return Progress.at(checkpoint).steps, checkpoint.state(plateaus.CHECKPOINT_PART), weights
 
     with _blaming_the_parent():
@@ -130,6 +133,24 @@ def inherit(memento: Memento, parent: Parent, child: Setup) -> Inheritance:
     return Inheritance(starts, weights, summary)
 
 
+def _copy_weights(parent: Checkpoint, child: Setup) -> Tree:
+    """A schedule of the learning rate starts again, since the parent may have run it down to 0."""
+    arrays = parent.arrays()
+    weights = arrange(arrays, child.weights, parent.path, may_add=True)
+    if added := by_name({"agent": {"params": weights["agent"].params}}).keys() - arrays.keys():
+        layers = {".".join(name.split(".")[3:-1]) for name in added}
+        say(f"The parent lacks these layers, which start anew: {', '.join(sorted(layers))}.")
+
+    def is_schedule(node: Tree) -> bool:
+        return isinstance(node, optax.ScaleByScheduleState)
+
+    return jax.tree.map(
+        lambda node: jax.tree.map(jnp.zeros_like, node) if is_schedule(node) else node,
+        weights,
+        is_leaf=is_schedule,
+    )
+
+
 def _select(
     memento: Memento, candidates: list[Snapshot], parent: Parent, child: Setup
 ) -> list[Snapshot]:
@@ -138,6 +159,7 @@ def _select(
         if not isinstance(parent, StoredRun):
             raise UserError("These Memento.start_states play the parent, which is not stored.")
         with parent.restored() as (setup, _):
+            setup.agent.trace_within(parent.config().active)
             return setup.agent.policy
 
     def play(snapshot: Snapshot, num_episodes: int, max_steps: int) -> list[Episode]:

@@ -8,20 +8,30 @@ from typing import Any
 import gymnasium
 import numpy as np
 
+from dopamine_memento.config.gin_files import import_named
 from dopamine_memento.envs.lane import Lane, LaneSettings
 from dopamine_memento.envs.shipping import WithBindings
 from dopamine_memento.interfaces import STEP_DTYPE
 from dopamine_memento.messages import UserError
-from dopamine_memento.policies.stages import load_stages
-from dopamine_memento.training.runner import Runner
+from dopamine_memento.policies.bindings import check_changes, with_levels
+from dopamine_memento.policies.stages import environment_at
+from dopamine_memento.training.runner import Runner, create_runner
 from dopamine_memento.training.setup import Stream, create_game
 
 
 def make_environment(path: str | Path, gin_bindings: Sequence[str] = ()) -> gymnasium.Env:
     """The environment of a run, an experiment or a saved policy. Episodes are whole games."""
-    stage = load_stages(path, None, gin_bindings)[-1]
-    with stage.config.active():
-        return RunEnvironment(stage.runner, stage.number)
+    import_named([], gin_bindings)
+    stored, stage = environment_at(Path(path).expanduser())
+    config = with_levels(stored.extend([], gin_bindings), None, is_launched=False)
+    check_changes(config, stored)
+    with config.active():
+        environment = RunEnvironment(create_runner(), stage)
+        # The agent is not built here, so its own bindings would count as unused.
+        config.without(
+            *(k.configurable for k in stored.bindings if k.parameter == "network")
+        ).check_all_used()
+    return environment
 
 
 class RunEnvironment(gymnasium.Env):

@@ -84,6 +84,15 @@ class TrainedPolicy:
 
         A recurrent network remembers nothing here, and a relay picks each step's stage by context.
         """
+        if (
+            inputs.frames.shape[1] < self.stack_size
+            or inputs.frames.shape[2:] != self.spec.frame_shape
+        ):
+            raise UserError(
+                f"The policy needs {self.stack_size} frames of shape {self.spec.frame_shape}, but "
+                f"got stacks of shape {inputs.frames.shape[1:]}."
+            )
+        inputs = inputs._replace(frames=inputs.frames[:, -self.stack_size :])
 
         def of(stage: Stage) -> Outputs:
             memory = stage.agent.blank_memory(len(inputs.frames))

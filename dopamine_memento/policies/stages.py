@@ -5,7 +5,6 @@ import math
 from collections.abc import Sequence
 from pathlib import Path
 
-import gin
 import jax
 
 from dopamine_memento.config import gin_files
@@ -14,6 +13,7 @@ from dopamine_memento.envs.shipping import WithBindings
 from dopamine_memento.interfaces import EnvSpec, State
 from dopamine_memento.memento.relay import handover_of
 from dopamine_memento.messages import UserError
+from dopamine_memento.policies.bindings import check_changes, without_training
 from dopamine_memento.store import storage, weights
 from dopamine_memento.store.run_directory import ExperimentLayout
 from dopamine_memento.training.progress import Progress
@@ -22,33 +22,6 @@ from dopamine_memento.training.setup import build_agent, create_game
 from dopamine_memento.training.stored_run import StoredRun
 
 _PARAMS = "agent.params."
-# Besides the environment's own, and those of the user's modules.
-_EVALUATION_PARAMETERS = (
-    "epsilon_eval",
-    "seed",
-    "num_eval_envs",
-    "num_workers",
-    "max_steps_per_episode",
-)
-
-
-def check_changes(config: Config, stored: Config) -> None:
-    # A user's own part that only training calls, such as a reward transform.
-    training_only = {
-        reference.configurable.selector
-        for key, value in config.bindings.items()
-        if not gin_files.may_shape_the_environment(key) and key.parameter != "network"
-        for reference in gin.config.iterate_references(value)
-    }
-    for key, value in config.bindings.items():
-        is_free = key.parameter in _EVALUATION_PARAMETERS or (
-            gin_files.may_shape_the_environment(key) and key.selector not in training_only
-        )
-        if not is_free and value != stored.bindings.get(key, ...):
-            raise UserError(
-                f"{key} cannot be changed for an evaluation. The environment's bindings can, and "
-                f"{', '.join(_EVALUATION_PARAMETERS)}."
-            )
 
 
 class Stage:
@@ -63,26 +36,35 @@ class Stage:
         with config.active():
             self.runner = runner = create_runner()
             self.context_fn = runner.context_fn and WithBindings(runner.context_fn)
-            # A saved policy plays without its environment's package, unless that is being changed.
-            changed = (k for k in config.bindings if config.origins[k] is gin_files.Origin.BINDING)
-            if "spec" in record and not any(map(gin_files.may_shape_the_environment, changed)):
-                spec = EnvSpec(
-                    **record["spec"] | {"frame_shape": (*record["spec"]["frame_shape"],)}
-                )
-            else:
-                spec = create_game(runner).spec
+            # A saved policy plays without its environment's package.
+            spec = _read_spec(record["spec"]) if "spec" in record else create_game(runner).spec
             self.agent = agent = build_agent(runner, spec, self.number)
             config.check_all_used()
-        # A user's network may read its bindings whenever it is traced.
-        vars(agent)["apply"] = config.active()(agent.apply)
+        agent.trace_within(config.active)
+        self._environment: str | None = record.get("environment")
         self.params = weights.arrange(record["params"], agent.weight_shapes.params, path)
 
     def to_record(self) -> State:
+        # A user's module may have registered a Gymnasium environment.
+        playing = without_training(self.config, keep_imports=self.agent.spec.suite == "gymnasium")
         return {name: getattr(self, name) for name in ("number", "iteration", "handover")} | {
-            "config": self.config.to_text(),
+            "config": without_training(playing, "create_environment_fn").to_text(),
+            "environment": self._environment or playing.to_text(),
             "spec": dataclasses.asdict(self.agent.spec),
             "params": jax.device_get(weights.by_name(self.params)),
         }
+
+
+def _read_spec(fields: State) -> EnvSpec:
+    return dataclasses.replace(EnvSpec(**fields), frame_shape=tuple(fields["frame_shape"]))
+
+
+def environment_at(path: Path) -> tuple[Config, int]:
+    """The configuration that builds the last stage's environment, and that stage's number."""
+    if not path.is_file():
+        return (run := runs_at(path)[-1]).config(), run.stage
+    last = _read_file(path)[-1]
+    return Config().add(gin_files.parse_stored(path, last["environment"])), last["number"]
 
 
 def runs_at(path: str | Path) -> list[StoredRun]:
@@ -99,7 +81,11 @@ def runs_at(path: str | Path) -> list[StoredRun]:
 def load_stages(path: str | Path, iteration: int | None, bindings: Sequence[str]) -> list[Stage]:
     path = Path(path).expanduser()
     gin_files.import_named([], bindings)
-    records = _read_file(path) if path.is_file() else [*_read_runs(runs_at(path), iteration)]
+    if path.is_file():
+        saved = _read_file(path)
+        records = [(Config().add(gin_files.parse_stored(path, r["config"])), r) for r in saved]
+    else:
+        records = _read_runs(runs_at(path), iteration)
     if iteration is not None and (path.is_file() or len(records) > 1):
         raise UserError(f"An iteration can be chosen only in a run, which {path} is not.")
     return [Stage(config, bindings, record, path) for config, record in records]
@@ -115,10 +101,10 @@ def save_stages(stages: Sequence[Stage], path: Path) -> None:
     storage.save_tree(path, {"policy_stages": [stage.to_record() for stage in stages]})
 
 
-def _read_file(path: Path) -> list[tuple[Config, State]]:
+def _read_file(path: Path) -> list[State]:
     if not (records := storage.load_tree(path).get("policy_stages")):
         raise UserError(f"{path} is not a saved policy.")
-    return [(Config().add(gin_files.parse_stored(path, r["config"])), r) for r in records]
+    return records
 
 
 def _read_runs(runs: Sequence[StoredRun], iteration: int | None) -> list[tuple[Config, State]]:

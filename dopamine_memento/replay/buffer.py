@@ -51,7 +51,7 @@ class ReplayBuffer:
         self.sampler.check_capacity(max_capacity)
 
     def allocate(self) -> StepRing:
-        self.ring = self.sampler.steps = self._create_ring()
+        self.ring = self.sampler.stored_steps = self._create_ring()
         return self.ring
 
     @property

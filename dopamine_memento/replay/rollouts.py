@@ -38,6 +38,7 @@ class Minibatch(NamedTuple):
         return len(inputs.frames if inputs.memory is None else inputs.memory)
 
     def mean(self, values: jax.Array) -> jax.Array:
+        values = values.mean(axis=tuple(range(1, values.ndim))) if values.ndim > 1 else values
         return jnp.sum(values * self.mask) / jnp.maximum(jnp.sum(self.mask), 1)
 
 

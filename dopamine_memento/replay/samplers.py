@@ -15,10 +15,10 @@ class UniformSampler:
     """Draws slots in proportion to their mass, which is 1 for every transition.
 
     Subclass it for another scheme, and override `new_masses`, `sample` or `update`.
-    `self.steps.read("context", slots)` reads the stored steps. Checkpoints save `self.state`.
+    `self.stored_steps.read("context", slots)` reads the steps. Checkpoints save `self.state`.
     """
 
-    steps: StepRing
+    stored_steps: StepRing
     state: Tree = None
 
     def __init__(self, num_slots: int, rng: np.random.Generator) -> None:

@@ -62,8 +62,8 @@ class Checkpoint:
     def arrays(self) -> State:
         return read_arrays(self.path / "weights")
 
-    def weights(self, like: Tree, may_add: bool = False) -> Tree:
-        return arrange(self.arrays(), like, self.path, may_add)
+    def weights(self, like: Tree) -> Tree:
+        return arrange(self.arrays(), like, self.path)
 
     def state(self, part: str) -> State:
         return storage.load_tree(self.path / f"{part}.npz")

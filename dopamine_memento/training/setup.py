@@ -77,7 +77,7 @@ class Setup:
 
     def for_training(self) -> "Setup":
         """Adds the parts that a trained agent can do without, as they may need files of theirs."""
-        self.agent.loss_terms += [create() for create in self.agent.run.loss_terms]
+        self.agent.add_loss_terms()
         self.hooks = [create() for create in self.runner.hooks]
         return self
 

@@ -4,11 +4,12 @@ import contextlib
 import dataclasses
 import json
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import numpy as np
 from tqdm.auto import tqdm
 
+from dopamine_memento import devices
 from dopamine_memento.envs.lane import Starts
 from dopamine_memento.interfaces import Snapshot, State, Step
 from dopamine_memento.messages import UserError, say
@@ -34,6 +35,11 @@ def long_episodes_are_missing(step: Step, progress: Progress) -> bool:
     # Or most of the iteration went to episodes that go on, and are far longer already.
     are_few = 0 < sum(lengths) < (progress.steps - progress.first_step) / 2
     return bool(are_few and len(ages) and ages.mean() > 2 * np.mean(lengths))
+
+
+def _identity(state: Snapshot | None) -> object:
+    """The same for a snapshot and for its copy from a checkpoint."""
+    return state and (state.step, state.score, state.frames.tobytes())
 
 
 class Training:
@@ -77,7 +83,8 @@ class Training:
         shares = np.ones(len(states)) if weights is None else np.array(weights, float)
         if shares.shape != (len(states),) or not (0 < shares.sum() < np.inf and shares.min() >= 0):
             raise UserError("set_start_states needs states, and a weight of 0 or more for each.")
-        added = [place for place, state in enumerate(states) if state not in self.start_states]
+        own = set(map(_identity, self.start_states))
+        added = [place for place, state in enumerate(states) if _identity(state) not in own]
         if added and not (self.envs.starts and self.envs.starts.added):
             self._setup.check_environment(launches=True)
         self.envs.set_starts(Starts(list(states), (shares / shares.sum()).tolist(), added))
@@ -101,7 +108,7 @@ class Training:
             resources.callback(log.close)
             on_ready()
             for hook in self._hooks.values():
-                hook.start(self)
+                self._call([hook], "start")
                 resources.callback(hook.close)
             self._rounds = resources.enter_context(contextlib.closing(self._open_rounds()))
             self._is_asked_to_stop = resources.enter_context(stop_requests())
@@ -115,6 +122,13 @@ class Training:
             say("The run ended before the agent's first update.")
         if self._setup.check:
             say(self._setup.check.verdict(read_metrics(self.directory)[-1]))
+
+    def _call(self, hooks: Iterable[Hook], method: str, *arguments: object) -> None:
+        self.agent.weights_were_read = False
+        for hook in hooks:
+            getattr(hook, method)(self, *arguments)
+        if self.agent.weights_were_read:  # The next update must not consume what a hook has kept.
+            self.agent.weights = devices.copy(self.agent.weights)
 
     def _restore(self, checkpoint: Checkpoint) -> None:
         self._progress = self._reopened(Progress.at(checkpoint))
@@ -188,8 +202,7 @@ class Training:
             metrics |= {"train_average_return": None, "train_average_length": None}
         if (ended_by := self._ended_by()) not in (None, "num_iterations"):
             metrics["ended_by"] = ended_by
-        for hook in self._hooks.values():
-            hook.after_iteration(self, metrics)
+        self._call(self._hooks.values(), "after_iteration", metrics)
         # A hook's entry may be an array, or the mean of nothing.
         text = json.dumps(metrics, default=lambda value: value.tolist())
         metrics = json.loads(text, parse_constant=lambda _: None)
@@ -217,8 +230,7 @@ class Training:
                 ]
                 recent = np.mean([row["return"] for row in progress.episodes[-20:]])
                 self._bar.set_postfix_str(f"score {recent:.1f}", refresh=False)
-            for hook in self._hooks.values():
-                hook.after_round(self, episodes)
+            self._call(self._hooks.values(), "after_round", episodes)
 
     def _evaluate(self) -> tuple[list[State], State]:
         iteration, began = self._progress.iterations, time.monotonic()

@@ -7,40 +7,16 @@ from pathlib import Path
 import pandas as pd
 
 from dopamine_memento.config import gin_files
-from dopamine_memento.config.configuration import Config
 from dopamine_memento.envs.snapshots import verify_snapshots
 from dopamine_memento.messages import UserError
+from dopamine_memento.policies.bindings import check_changes, with_levels
 from dopamine_memento.policies.outside import CallablePolicy, on_one_lane
 from dopamine_memento.policies.policy import load_policy
-from dopamine_memento.policies.stages import check_changes, runs_at
+from dopamine_memento.policies.stages import runs_at
 from dopamine_memento.store import logs, snapshots
 from dopamine_memento.training.evaluation import play_episodes
 from dopamine_memento.training.setup import Stream
 from dopamine_memento.training.video import VideoRecorder
-
-
-def _with_levels(config: Config, level: int | None, is_launched: bool) -> Config:
-    """The Procgen levels that an evaluation's bindings or `level` name are those that it plays."""
-    name = "create_procgen_environment"
-    given = {
-        key.parameter: value
-        for key, value in config.bindings.items()
-        if key.configurable == name and config.origins[key] is gin_files.Origin.BINDING
-    }
-    names_levels = bool(given.keys() & {"start_level", "num_levels"})
-    if level is not None:
-        if not config.binds(name):
-            raise UserError("Only Procgen has levels to choose.")
-        if names_levels:
-            raise UserError("Choose either a level, or bindings for start_level and num_levels.")
-        config = config.extend([], [f"{name}.start_level = {level}", f"{name}.num_levels = 1"])
-    elif is_launched and (names_levels or "evaluation_levels" in given):
-        raise UserError("A start state has its own level. To choose others, add from_game_start.")
-    elif not names_levels:
-        return config
-    if given.get("evaluation_levels") == "all":
-        raise UserError(f"{name}.evaluation_levels = 'all' would ignore the levels that you chose.")
-    return config.set({f"{name}.evaluation_levels": "training"})
 
 
 def evaluate(
@@ -72,7 +48,7 @@ def evaluate(
     *earlier_stages, run = runs_at(base_dir)
     stored, from_game_start = run.config(), from_game_start or bool(earlier_stages)
     is_launched = bool(snapshot or (run.stage and not from_game_start))
-    config = _with_levels(stored.extend(bindings=gin_bindings), level, is_launched)
+    config = with_levels(stored.extend(bindings=gin_bindings), level, is_launched)
     check_changes(config, stored)
     with run.built(config) as setup, contextlib.ExitStack() as resources:
         config.check_all_used()
