@@ -105,7 +105,7 @@ def test_the_install_cell_keeps_the_accelerator_and_the_kernel(path, tmp_path, m
 
 def test_the_docs_example_of_your_own_parts(tmp_path):
     page = (ROOT / "docs/extending.md").read_text()
-    module, gin_file, commands = re.findall(r"```\w*\n(.*?)```", page, re.DOTALL)
+    module, gin_file, commands = re.findall(r"```\w*\n(.*?)```", page, re.DOTALL)[:3]
     (tmp_path / "my_parts.py").write_text(module)
     (tmp_path / "mine.gin").write_text(gin_file)
     for command in commands.splitlines():

@@ -71,7 +71,6 @@ def test_a_module_that_the_user_has_named_loads_from_then_on(download, monkeypat
         (download.parent / "mark").unlink()
         del sys.modules["theirs"]
     monkeypatch.chdir(run)  # Another file of the same name.
-    sys.path.remove(str(download))
     with pytest.raises(UserError, match="may have come with the run"):
         dm.evaluate(run)
 
