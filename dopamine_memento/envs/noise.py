@@ -16,6 +16,8 @@ from numpy.random.mtrand import get_bit_generator, set_bit_generator
 
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random, ale_py.ALEInterface)
 _LEAVES = (int, float, str, bytes, np.ndarray, np.generic, type, types.ModuleType, types.NoneType)
+# These packages never draw from the `random` and `np.random` modules.
+_OWN_NOISE = ("builtins", "collections", "numpy", "gymnasium", "dopamine_memento")
 # A Mersenne Twister, as C++ writes it.
 _TWISTER_WORDS = re.compile(rb"(?<!\d)(?:\d+ ){624}")
 
@@ -34,6 +36,8 @@ class Noise:
         self.find_generators()
 
     def __enter__(self) -> None:
+        if "random" not in self._generators:
+            return
         python_state, numpy_bits = random.getstate(), get_bit_generator()
         random.setstate(self._python_state)
         set_bit_generator(self._numpy_bits)
@@ -43,8 +47,12 @@ class Noise:
         self.__enter__()  # Exchanges them back.
 
     def find_generators(self) -> None:
-        modules = {"random": random, "np.random": np.random}
-        self._generators = modules | dict(_find_generators(self._env))
+        held = dict(_walk(self._env))
+        self._generators = {path: x for path, x in held.items() if isinstance(x, _GENERATORS)}
+        # Exchanging the modules' streams takes longer than a small environment's step.
+        owners = (x if isinstance(x, types.FunctionType) else type(x) for x in held.values())
+        if any(str(owner.__module__).partition(".")[0] not in _OWN_NOISE for owner in owners):
+            self._generators |= {"random": random, "np.random": np.random}
 
     def seed(self, seed: int) -> None:
         """Seeds each generator in place, since the environment may know it by several names."""
@@ -89,7 +97,7 @@ def _shuffle_sticky_noise(ale: ale_py.ALEInterface, rng: np.random.Generator) ->
     ale.restoreState(ale_py.ALEState(state[: found.start()] + words + state[found.end() :]))
 
 
-def _find_generators(env: gymnasium.Env) -> Iterator[tuple[str, Any]]:
+def _walk(env: gymnasium.Env) -> Iterator[tuple[str, Any]]:
     seen: dict[int, Any] = {}
     queue: collections.deque[tuple[str, Any]] = collections.deque([("env", env)])
     while queue:
@@ -97,8 +105,8 @@ def _find_generators(env: gymnasium.Env) -> Iterator[tuple[str, Any]]:
         if id(value) in seen or isinstance(value, random.SystemRandom):
             continue
         seen[id(value)] = value
+        yield path, value
         if isinstance(value, _GENERATORS):
-            yield path, value
             continue
         parts = ((name, part) for name, part in _parts(value) if not isinstance(part, _LEAVES))
         queue.extend((f"{path}.{name}", part) for name, part in parts)
