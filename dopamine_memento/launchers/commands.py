@@ -111,7 +111,11 @@ def _benchmark(values: flags.FlagValues) -> None:
     from dopamine_memento.reports.statistics import format_number
 
     table = dopamine_memento.benchmark(**_arguments(values))
-    print(table.to_string(index=False, na_rep="", float_format=format_number))
+
+    def show(value: float) -> str:
+        return f"{value:.1e}" if 0 < abs(value) < 0.01 else format_number(value)
+
+    print(table.to_string(index=False, na_rep="", float_format=show))
     if failed := table["name"][table["error"] != ""].tolist():
         raise UserError(f"These parts failed: {'; '.join(failed)}.")
 
