@@ -170,3 +170,11 @@ def test_logs_cut_off_anywhere_in_their_writing_are_intact(tmp_path):
         for size in range(log.stat().st_size, len(content) + 1):
             log.write_bytes(content[:size])
             assert len(read_metrics(run)) == 1 + (log == run.metrics and size >= len(content) - 1)
+
+
+@pytest.mark.parametrize("saved", sorted(ROOT.glob("tests/stored/format_*/relay.npz")))
+def test_a_stored_policy_plays_as_its_experiment_does(saved):
+    frame, _ = dm.make_environment(saved).reset()
+    policies = [dm.load_policy(path) for path in (saved, saved.with_name("experiment"))]
+    assert policies[0](frame) == policies[1](frame) and len(policies[0].stages) == 2
+    np.testing.assert_array_equal(*(policy.outputs["q_values"] for policy in policies))

@@ -96,6 +96,10 @@ def describe_launch(run: Run) -> list[str]:
             f"By the paper's measure, which counts the start score, it scored "
             f"{format_number(run.score)} to its parent's {format_number(baseline)}: {percent}%."
         )
+    elif compares_across_starts(run):
+        sentences.append(
+            "The paper's measure needs a training score of both Memento and its parent."
+        )
     return sentences
 
 

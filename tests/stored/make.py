@@ -29,6 +29,7 @@ if __name__ == "__main__":
     os.chdir(folder)
     dm.run_experiment("experiment", SMALL_RAINBOW, TINIER)
     dm.train("ppg", [], policy_bindings("Chain", "ppg", Runner__num_iterations=1))
+    dm.load_policy("experiment").save("relay.npz")
     # Nothing reads these back.
     for path in [*Path().rglob("tensorboard"), *Path().rglob("report_files")]:
         shutil.rmtree(path)
