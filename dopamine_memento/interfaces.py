@@ -127,6 +127,7 @@ class Episode(NamedTuple):
     level: int | None
     plateau: Snapshot | None  # Its earliest state with the highest context.
     added_start: bool = False  # Whether it began at a state that a hook added.
+    late_state: Snapshot | None = None  # From shortly before its end; see `keep_late_states`.
 
 
 class Outcome(NamedTuple):

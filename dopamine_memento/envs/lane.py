@@ -38,6 +38,7 @@ class Starts(NamedTuple):
     states: Sequence[Snapshot | None] = ()
     probabilities: Sequence[float] | None = None  # By default, equal.
     added: Sequence[int] = ()  # The positions of those that are not the run's own.
+    lanes: Sequence[int] | None = None  # Those that begin here; by default, all.
 
 
 @dataclasses.dataclass
@@ -72,14 +73,21 @@ class Lane:
         self._status = status
         self._rng = np.random.default_rng(0)
         self._emulator = settings.game.open(self._rng, settings.for_evaluation)
-        self.starts = Starts()
+        self.starts = self._own_starts = Starts()
+        # Unless it is 0, an episode reports a state from one or two such periods before its end.
+        self.late_period = 0
+        self._recent: list[Snapshot] = []
         self._launched_from: Snapshot | None = None
         self._plateau: Snapshot | None = None
 
     def restart(self, seed: Sequence[int], start_states: Sequence[Snapshot]) -> None:
         self._rng.bit_generator.state = np.random.PCG64([*seed, self.index]).state
-        self.starts = Starts(start_states)
+        self.starts = self._own_starts = Starts(start_states)
         self.begin_episode(power_on=True)
+
+    def set_starts(self, starts: Starts) -> None:
+        is_meant = starts.lanes is None or self.index in starts.lanes
+        self.starts = starts if is_meant else self._own_starts
 
     def step(self, action: int) -> Episode | None:
         progress = self._progress
@@ -111,9 +119,13 @@ class Lane:
         # The plateau is the earliest state with the highest context from which play can go on.
         if self._plateau and not game_ended and context > self._plateau.context:
             self._plateau = self.snapshot()
-        return self._finish_episode(outcome.terminated) if progress.ended else None
+        if progress.ended:
+            return self._finish_episode(outcome.terminated)
+        if self.late_period and not (progress.length % self.late_period or progress.added_start):
+            self._recent = [*self._recent[-1:], self.snapshot(with_picture=False)]
+        return None
 
-    def snapshot(self) -> Snapshot:
+    def snapshot(self, with_picture: bool = True) -> Snapshot:
         progress = self._progress
         return Snapshot(
             suite=self.spec.suite,
@@ -121,7 +133,7 @@ class Lane:
             emulator=self.spec.emulator,
             emulator_state=self._emulator.save(),
             frames=self._stack.copy(),
-            screenshot=self.screenshot(),
+            screenshot=self.screenshot() if with_picture else None,
             score=float(progress.score),
             score_events=progress.score_events,
             lives=self._built_in("lives"),
@@ -147,11 +159,14 @@ class Lane:
             "status": self._status.item(),
             "progress": vars(self._progress) | {"score_trace": list(self._progress.score_trace)},
             "plateau": self._plateau and vars(self._plateau),
+            "recent": self._recent,
         }
 
-    def set_state(self, state: State) -> bool:
+    def set_state(self, state: State, fresh_noise: bool = False) -> bool:
         """Returns whether the episode can go on. If not, the lane's next step begins another."""
-        self._rng.bit_generator.state = state["rng"]
+        if not fresh_noise:
+            self._rng.bit_generator.state = state["rng"]
+        self._recent = state.get("recent", [])
         self._stack[:] = state["stack"]
         # Format 1 had no context but the score.
         self._status[0] = (*state["status"], state["progress"]["score"])[: len(STEP_DTYPE)]
@@ -159,14 +174,15 @@ class Lane:
         self._plateau = state["plateau"] and Snapshot(**state["plateau"])
         self._launched_from = None
         try:
-            self._emulator.load(state["emulator"], fresh_noise=False)
+            self._emulator.load(state["emulator"], fresh_noise)
         except UserError:
             self._progress.ended = True
             return False
         return True
 
     def begin_episode(self, power_on: bool = False) -> None:
-        (states, probabilities, added), rng = self.starts, self._rng
+        (states, probabilities, added, _), rng = self.starts, self._rng
+        self._recent = []
         position = int(rng.choice(len(states), p=probabilities)) if states else None
         if start := None if position is None else states[position]:
             self._emulator.load(start.emulator_state, fresh_noise=True)
@@ -205,6 +221,7 @@ class Lane:
             level=self._built_in("level"),
             plateau=self._plateau and dataclasses.replace(self._plateau, score_trace=trace),
             added_start=progress.added_start,
+            late_state=self._recent[0] if len(self._recent) == 2 else None,
         )
 
     def _publish(

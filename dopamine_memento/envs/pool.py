@@ -146,6 +146,10 @@ class EnvPool:
         self.starts = starts
         self._call("set_starts", starts)
 
+    def keep_late_states(self, period: int) -> None:
+        """Has whole episodes report a state from between one and two periods before their end."""
+        self._call("keep_late_states", period)
+
     def send(self, actions: np.ndarray) -> None:
         self._request("step", actions.tolist())
 
@@ -164,10 +168,11 @@ class EnvPool:
     def get_state(self) -> State:
         return {"lanes": self._call("get_state"), "starts": self.starts}
 
-    def set_state(self, state: State) -> None:
+    def set_state(self, state: State, fresh_noise: bool = False) -> None:
+        """With `fresh_noise`, the episodes go on with the random streams of the last restart."""
         if state.get("starts"):
             self.set_starts(Starts(*state["starts"]))
-        if lost := self._call("set_state", state["lanes"]).count(False):
+        if lost := self._call("set_state", state["lanes"], fresh_noise).count(False):
             say(f"The emulator could not restore {lost} lanes; they begin new episodes.")
 
     def close(self) -> None:

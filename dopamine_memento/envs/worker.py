@@ -47,7 +47,12 @@ class LaneGroup:
 
     def set_starts(self, starts: Starts) -> list[None]:
         for lane in self._lanes:
-            lane.starts = starts
+            lane.set_starts(starts)
+        return []
+
+    def keep_late_states(self, period: int) -> list[None]:
+        for lane in self._lanes:
+            lane.late_period = period
         return []
 
     def step(self, actions: Sequence[int]) -> list[Episode]:
@@ -60,8 +65,8 @@ class LaneGroup:
     def get_state(self) -> list[State]:
         return [lane.get_state() for lane in self._lanes]
 
-    def set_state(self, states: Sequence[State]) -> list[bool]:
-        return [lane.set_state(states[lane.index]) for lane in self._lanes]
+    def set_state(self, states: Sequence[State], fresh_noise: bool) -> list[bool]:
+        return [lane.set_state(states[lane.index], fresh_noise) for lane in self._lanes]
 
 
 def _exit_with_parent(parent_pid: int) -> None:
