@@ -3,6 +3,7 @@
 import json
 import statistics
 import time
+import uuid
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -84,7 +85,9 @@ class Logs:
             storage.write_text(path, lines.decode())
         # SummaryWriter's thread would die on a full disk, and leave the run waiting for it.
         directory.tensorboard.mkdir(exist_ok=True)
-        self._events = EventsWriter(str(directory.tensorboard.absolute() / "events"))
+        # Without a suffix, a start within the same second would overwrite the earlier file.
+        prefix = str(directory.tensorboard.absolute() / "events")
+        self._events = EventsWriter(prefix, f".{uuid.uuid4().hex[:8]}")
         # From this, TensorBoard too knows to drop what will be redone.
         self._write_event(iterations_done, session_log=SessionLog(status=SessionLog.START))
 
