@@ -13,6 +13,7 @@ from scipy import signal, stats
 from dopamine_memento.reports import statistics
 from dopamine_memento.reports.comparisons import Comparison
 from dopamine_memento.reports.statistics import Trend
+from dopamine_memento.reports.verdict import judge
 
 # Each draws scores, and has the mean that follows it.
 SCORES = {
@@ -83,6 +84,135 @@ def false_stall(length, correlation, trials):
     return trends(length, correlation, trials, rise=12)[Trend.STALLED]
 
 
+# Each fork's cause, what it is compared with, and its gin lines.
+FORKS = {
+    "continued": ("still_learning", "parent", []),
+    "calm": ("update_noise", "continued", ["Remedies.calm = True"]),
+    "explore": ("exploration", "continued", ["Remedies.explore = True"]),
+    "refresh": ("plasticity", "continued", ["Remedies.refresh = True"]),
+    "practice": ("practice", "continued", ["Remedies.practice = True"]),
+    "split": ("interference", "practice", ["Remedies.practice = True", "Remedies.split = True"]),
+}
+
+
+def measurement(replicates, parent, best):
+    """What `judge` takes. `replicates` has each fork's; a fork of another name is a user's."""
+    forks = {}
+    for name, played in replicates.items():
+        cause, other, gin = FORKS.get(name, (name, "continued", ["Runner.num_envs = 4"]))
+        forks[name] = {"cause": cause, "compared_with": other, "gin": gin, "replicates": played}
+    return {
+        "game": "Asterix",
+        "agent": "jax_dqn",
+        "min_gain": 0.05,
+        "frames": {
+            "parent": 4000,
+            "fork": 1000,
+            "search": 1000 * sum(map(len, replicates.values())),
+        },
+        "parent": {"id": "parent", "steps": 4000, "episodes": parent},
+        "forks": forks,
+        "untested": {},
+        "best": {"fork": "continued", "replicate": 0, "weights": "plain", "episodes": best},
+    }
+
+
+def _normal(rng, size):
+    return rng.normal(size=size)
+
+
+def _skewed(rng, size):
+    return (rng.lognormal(0, 1, size) - math.exp(0.5)) / 2
+
+
+def _two_peaks(rng, size):
+    return rng.choice([-1.0, 1.0], size)
+
+
+def diagnosis(
+    rng, gains=None, spreads=None, draw=_normal, wobble=0.0, episode=1.0, replicates=3, forks=6
+):
+    """Replicates scatter by `spreads` about 10 plus `gains`, and checkpoints by `wobble` more.
+
+    The parent is one more checkpoint of a replicate like those of `continued`. `episode` is the
+    spread of returns, or a function that draws them. A `draw` may be given for each fork.
+    """
+    gains, spreads = gains or {}, spreads or {}
+
+    def checkpoints(name, count):
+        own = draw.get(name, _normal) if isinstance(draw, dict) else draw
+        levels = 10 + spreads.get(name, 1) * own(rng, (count, 1))
+        return levels + wobble * rng.normal(size=(count, 6))
+
+    def play(levels, count):
+        levels = np.asarray(levels)[..., None].repeat(count, axis=-1)
+        return (episode(rng, levels) if callable(episode) else rng.normal(levels, episode)).tolist()
+
+    played = {}
+    for name in list(FORKS)[:forks]:
+        levels = checkpoints(name, replicates) + gains.get(name, 0)
+        sets = zip(play(levels[:, :4], 16), play(levels[:, 4:], 64), strict=True)
+        played[name] = [{"late": late, "plain": p, "averaged": a} for late, (p, a) in sets]
+    parent = play(checkpoints("continued", 1)[0, 0], 256)
+    # Any gain counts, so that the floor on its size hides no false claim.
+    return measurement(played, parent, play(10, 256)) | {"min_gain": 0}
+
+
+_STILL = dict.fromkeys(FORKS, 0)
+# In these, no fork but those with `gains` differs from what it is compared with.
+NULLS = {
+    "equal spreads": {},
+    "calm quiet": {"spreads": {"calm": 0.2}},
+    "continued quiet": {"spreads": {"continued": 0.2}},
+    "continued wide": {"spreads": {"continued": 4}},
+    "explore wide": {"spreads": {"explore": 4}},
+    "practice wide": {"spreads": {"practice": 4}},
+    "two wide": {"spreads": {"explore": 4, "split": 4}},
+    "all unequal": {"spreads": {"calm": 0.3, "explore": 3, "practice": 2}},
+    "skewed": {"draw": _skewed, "spreads": {"calm": 0.3}},
+    "collapses": {"draw": lambda rng, size: -_skewed(rng, size), "spreads": {"calm": 0.3}},
+    "two peaks": {"draw": _two_peaks, "episode": 0},
+    "explore two-peaked": {"draw": {"explore": _two_peaks}},
+    "wobble": {"spreads": _STILL, "wobble": 2},
+    "wobble and drift": {"wobble": 2, "episode": 5},
+    "rare returns": {
+        "spreads": _STILL,
+        "episode": lambda rng, x: 200.0 * (rng.random(x.shape) < 0.05),
+    },
+    "two replicates": {"replicates": 2},
+    "two replicates, explore wide": {"replicates": 2, "spreads": {"explore": 4}},
+    "six replicates, practice wide": {"replicates": 6, "spreads": {"practice": 4}},
+    "four forks, explore wide": {"forks": 4, "spreads": {"explore": 4}},
+    "beside true causes": {"gains": {"calm": 20, "refresh": 20}, "spreads": {"explore": 4}},
+}
+# Three replicates all land on the upper peak one time in eight, just as if the gain were real.
+FAR_PEAKS = {"draw": {"explore": _two_peaks}, "spreads": {"explore": 10}}
+EFFECTS = {
+    **{f"calm gains {n}": {"gains": {"calm": n}} for n in (2, 3, 4, 6)},
+    "calm gains 4, explore wide": {"gains": {"calm": 4, "explore": 15}, "spreads": {"explore": 10}},
+    "calm gains 2, six replicates": {"gains": {"calm": 2}, "replicates": 6},
+    **{f"all gain {n}": {"gains": dict.fromkeys(FORKS, n)} for n in (4, 6)},
+}
+
+
+def verdicts(case, trials):
+    """How often a false cause is named, the first true one is, and best's interval misses."""
+    rng, gains = np.random.default_rng(0), case.get("gains", {})
+    true = [c for name, (c, other, _) in FORKS.items() if gains.get(name, 0) > gains.get(other, 0)]
+    counts = np.zeros(3)
+    for _ in range(trials):
+        record = judge(diagnosis(rng, **case))
+        causes, best = set(record["causes"]), record["best"]
+        covered = best["gain_low"] <= -gains.get("continued", 0) <= best["gain_high"]
+        counts += [bool(causes - set(true)), bool(causes & set(true[:1])), not covered]
+    return dict(zip(("false", "found", "best missed"), counts / trials, strict=True))
+
+
+def print_verdicts(trials=4000):
+    for title, case in (NULLS | {"far peaks": FAR_PEAKS} | EFFECTS).items():
+        print(f"{title}:", ", ".join(f"{k} {v:.1%}" for k, v in verdicts(case, trials).items()))
+
+
 def main(trials=1000):
     def worst(title, rate, *axes):
         rates = {case: rate(*case, trials) for case in itertools.product(*axes)}
@@ -106,3 +236,4 @@ def main(trials=1000):
 
 if __name__ == "__main__":
     main()
+    print_verdicts()

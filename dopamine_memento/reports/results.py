@@ -25,7 +25,9 @@ class Run:
         self.manifest = self.directory.read_manifest()
         self.name = self.directory.path.resolve().name
         self.memento: State | None = self.manifest["memento"]
-        self.frames_before: int = self.memento["frames_before"] if self.memento else 0
+        self.fork: State | None = self.manifest.get("fork")
+        origin = self.fork or self.memento
+        self.frames_before: int = origin["frames_before"] if origin else 0
         rows = read_metrics(self.directory)
         self.score = final_score(rows)
         self.metrics = table = pd.DataFrame(rows)

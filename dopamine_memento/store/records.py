@@ -2,7 +2,7 @@
 
 import functools
 from pathlib import Path
-from typing import Annotated, Any, NotRequired
+from typing import Annotated, Any, Literal, NotRequired
 
 import pydantic
 from annotated_types import Interval, Len
@@ -27,6 +27,12 @@ class _Origin(TypedDict):
     frames_before: int
 
 
+class _ForkOrigin(TypedDict):
+    parent_id: str
+    parent_steps: int
+    frames_before: int
+
+
 class Manifest(TypedDict):
     id: str
     suite: str
@@ -36,6 +42,8 @@ class Manifest(TypedDict):
     num_iterations: int
     finished: bool
     memento: _Origin | None
+    # Of a run that went on from another's checkpoint. Its own logs count from 0.
+    fork: NotRequired[_ForkOrigin | None]
     settings: NotRequired[dict[str, str]]
     at_default: NotRequired[list[str]]  # The settings whose value was their Python default.
 
@@ -84,6 +92,75 @@ class ExperimentRecord(TypedDict):
 
 class SweepRecord(TypedDict):
     runs: dict[str, dict[str, Any]]
+
+
+_Episodes = Annotated[list[float], Len(1)]
+
+
+class _Replicate(TypedDict):
+    late: Annotated[list[_Episodes], Len(1)]  # For each late checkpoint, oldest first.
+    plain: _Episodes
+    averaged: _Episodes
+
+
+class _Gain(TypedDict):
+    baseline: float
+    gain: float
+    gain_low: float
+    gain_high: float
+    gain_percent: float | None  # None over a baseline that is negative or near 0.
+
+
+class _Fork(_Gain):
+    cause: str
+    compared_with: str
+    gin: list[str]
+    replicates: Annotated[list[_Replicate], Len(2)]
+    returns: list[float]
+    plain_returns: list[float]
+    averaged_returns: list[float]
+    verdict: Literal["named", "too_small", "open", "ruled_out", "worse"]
+    least_gain: float  # That would matter.
+    largest_gain_allowed: float | None  # None for a cause that was named.
+    replicates_needed: int | None  # To settle an open gain, if any number would.
+
+
+class _Best(_Gain):
+    fork: str
+    replicate: int
+    weights: Literal["plain", "averaged"]
+    episodes: _Episodes
+    mean: float
+
+
+class _Averaging(_Gain):
+    helped: bool
+
+
+class _Parent(TypedDict):
+    id: str
+    steps: int
+    episodes: _Episodes
+
+
+class _Frames(TypedDict):
+    parent: int
+    fork: int  # Of one replicate.
+    search: int  # Of all forks.
+
+
+class DiagnosisRecord(TypedDict):
+    game: str
+    agent: str
+    min_gain: float
+    frames: _Frames
+    parent: _Parent
+    forks: dict[str, _Fork]
+    untested: dict[str, str]  # Why, by cause.
+    causes: list[str]
+    confidence: float  # Of each fork's interval.
+    averaging: _Averaging
+    best: _Best
 
 
 class Measurement(TypedDict):

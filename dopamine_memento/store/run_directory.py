@@ -1,4 +1,4 @@
-"""Where a run, an experiment and a sweep keep their files. Nothing here imports JAX."""
+"""Where runs, experiments, sweeps and diagnoses keep their files. Nothing here imports JAX."""
 
 import contextlib
 import errno
@@ -34,6 +34,11 @@ def check_unclaimed(directory: Path, paths: Iterable[Path]) -> None:
     """Refuses a directory in which we would overwrite files that are not ours."""
     if directory.exists() and not directory.is_dir():
         raise UserError(f"{directory} is a file, not a directory.")
+    paths = list(paths)
+    # An unfinished diagnosis has no record yet, and is in the way all the same.
+    diagnosis = DiagnosisLayout(directory)
+    if diagnosis.exists and any(layout(directory).record in paths for layout in _LAYOUTS):
+        raise UserError(f"{directory} already holds a diagnosis. Choose another base_dir.")
     for path in paths:
         if os.path.lexists(path):
             raise UserError(
@@ -113,6 +118,11 @@ class RunDirectory:
         if (layout := ExperimentLayout(self.path)).exists:
             example = layout.stage(0).path
             raise UserError(f"{self.path} is an experiment: name one of its runs, as {example}.")
+        if (diagnosis := DiagnosisLayout(self.path)).exists:
+            raise UserError(
+                f"{self.path} is a diagnosis: name its best agent, {diagnosis.best.path}, or its "
+                f"parent, {diagnosis.parent.path}."
+            )
         raise UserError(
             f"{self.path} {'holds no run' if self.path.exists() else 'does not exist'}."
         )
@@ -238,6 +248,7 @@ class SweepLayout:
     def check_ours(self) -> None:
         if not self.record.exists():
             others = [RunDirectory(self.path).manifest, ExperimentLayout(self.path).record]
+            others.append(DiagnosisLayout(self.path).record)
             check_unclaimed(self.path, [self.jobs, *others])
         self.choices()
 
@@ -262,15 +273,57 @@ class SweepLayout:
         return self.path / name / ".swept"
 
 
-_LAYOUTS = (ExperimentLayout, SweepLayout)
+class DiagnosisLayout:
+    """Where a diagnosis keeps its runs. The record is written last, once there is a verdict."""
+
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path).expanduser()
+        self.record = self.path / "diagnosis.json"
+        self.config = self.path / "diagnosis.gin"
+        self.parent = RunDirectory(self.path / "parent")
+        self.best = RunDirectory(self.path / "best")
+        self.forks = self.path / "forks"
+        self.jobs = self.path / "jobs"
+
+    @property
+    def exists(self) -> bool:
+        if _is_ours(self.record, self.config, b"compared_with"):
+            return True
+        # A user may give the same name to a gin file of their own, so that alone is no sign.
+        return (
+            self.config.is_file()
+            and any(map(os.path.lexists, (self.parent.path, self.forks)))
+            and not RunDirectory(self.path).exists
+            and not ExperimentLayout(self.path).exists
+            and not SweepLayout(self.path).record.exists()
+        )
+
+    def read_record(self) -> State:
+        return records.read(self.record, records.DiagnosisRecord)
+
+    def replicate(self, fork: str, number: int) -> RunDirectory:
+        """Replicates are numbered from 0."""
+        return RunDirectory(self.forks / f"{fork}_{number}")
+
+    def runs(self) -> list[RunDirectory]:
+        """The parent and the forks so far. `best` is a copy of one of them, and is left out."""
+        forks = map(RunDirectory, sorted(self.forks.glob("[!.]*")))
+        return [run for run in (self.parent, *forks) if run.exists]
+
+
+_LAYOUTS = (ExperimentLayout, SweepLayout, DiagnosisLayout)
 
 
 def first_run(path: str | Path) -> Path:
-    """The run at `path`, or the parent of the experiment there."""
+    """The run at `path`, or the parent of the experiment or diagnosis there."""
+    if (diagnosis := DiagnosisLayout(path)).exists:
+        return diagnosis.parent.path
     layout = ExperimentLayout(path)
     return layout.stage(0).path if layout.exists else layout.path
 
 
 def runs_in(path: Path) -> list[RunDirectory]:
-    """The run at `path`, or the runs of the experiment there."""
+    """The run at `path`, or the runs of the experiment or diagnosis there."""
+    if (diagnosis := DiagnosisLayout(path)).exists:
+        return diagnosis.runs()
     return [run for run in map(RunDirectory, [path, *sorted(path.iterdir())]) if run.exists]
