@@ -122,6 +122,20 @@ def test_the_sum_tree_equals_a_cumulative_sum(masses):
     np.testing.assert_array_equal(tree.find(np.array([0.0, 1.0])), expected[[0, -1]])
 
 
+def test_the_sum_tree_follows_changes_however_many_come_between_reads():
+    rng, masses = np.random.default_rng(0), np.zeros(5000, int)
+    tree = SumTree(len(masses))
+    for _ in range(50):
+        for _ in range(rng.integers(1, 4)):
+            indices = rng.choice(len(masses), 40, replace=False)
+            masses[indices] = rng.integers(4, size=40)
+            tree.set(indices, masses[indices])
+        units = np.arange(masses.sum())
+        expected = np.searchsorted(masses.cumsum(), units, side="right")
+        np.testing.assert_array_equal(tree.find((units + 0.5) / masses.sum()), expected)
+        assert tree.total == masses.sum()
+
+
 def add_plain_steps(buffer, count):
     for _ in range(count):
         buffer.add(make_step(np.ones((1, 1, 1), np.int32)), np.zeros(1))
