@@ -23,26 +23,28 @@ def compile_on_batch(function: Callable[..., Tree]) -> Callable[..., Tree]:
     return lambda params, batch, *rest: on_batch(mirror_of(batch), params, batch, *rest)
 
 
-def compile_block(update: Update, targets: Callable[[Tree, Tree], Tree] | None = None) -> Update:
+def compile_block(
+    update: Update, targets: Callable[[Tree, Tree], Tree] | None = None, is_dense: bool = False
+) -> Update:
     """Compiles `update` over batches that are stacked on a first axis.
 
     The result consumes its `state`, and stacks the outputs. `targets(state, batch)` may fill in
     each batch's `target` ahead, and so must read only what `update` leaves alone.
 
     An accelerator is bound by launches, so it gets one scan. On the CPU, convolution gradients
-    run ten times slower inside a scan, so it gets a call per batch.
+    run ten times slower inside a scan, so it gets a call per batch, unless the network `is_dense`.
     """
 
     def step(state: Tree, batch: Tree, shared: Tree, mirror: Tree) -> tuple[Tree, Tree]:
         return update(state, look_up(batch, mirror), shared)
 
     def scan(state: Tree, batches: Tree, shared: Tree, mirror: Tree) -> tuple[Tree, Tree]:
-        if targets:
+        if targets and devices.on_accelerator():
             ahead = jax.vmap(lambda batch: targets(state, look_up(batch, mirror)))(batches)
             batches = batches._replace(target=ahead)
         return jax.lax.scan(lambda state, batch: step(state, batch, shared, mirror), state, batches)
 
-    if devices.on_accelerator():
+    if is_dense or devices.on_accelerator():
         block = jax.jit(scan, donate_argnums=0)
         return lambda state, batches, shared: block(state, batches, shared, mirror_of(batches))
 
