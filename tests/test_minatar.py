@@ -1,3 +1,5 @@
+import copy
+
 import minatar
 import numpy as np
 import pytest
@@ -5,6 +7,7 @@ import pytest
 import dopamine_memento as dm
 from dopamine_memento.envs.games import MINATAR_GAMES
 from dopamine_memento.envs.minatar import create_minatar_environment
+from dopamine_memento.envs.pictures import draw_planes
 from dopamine_memento.envs.snapshots import verify_snapshots
 from dopamine_memento.store import storage
 from tests.helpers import advance, open_pool, results, run_python
@@ -51,6 +54,31 @@ def test_a_stored_state_restores_exactly_and_each_launch_has_its_own_noise(name,
     assert len(np.unique(seen, axis=0)) > 1
 
 
+@pytest.mark.parametrize("name", MINATAR_GAMES)
+def test_a_saved_state_shares_nothing_with_the_game(name):
+    emulator = create_minatar_environment(name).open(np.random.default_rng(0))
+    emulator.reset(power_on=True)
+    for action in np.random.default_rng(0).integers(3, size=100):
+        state = emulator.save()
+        expected = copy.deepcopy(state)
+        emulator.step(action)
+        emulator.load(state, fresh_noise=False)
+        if emulator.step(action).terminated:
+            emulator.reset(power_on=False)
+        np.testing.assert_equal(state, expected)
+
+
+def test_the_shortcuts_leave_the_original_package_alone():
+    create_minatar_environment("space_invaders")
+    assert minatar.Environment("space_invaders").env.act.__globals__["np"] is np
+
+
+def test_a_picture_shows_the_last_kind_of_object_in_each_cell():
+    picture = draw_planes(np.array([[[0, 0], [1, 0], [0, 1], [1, 1]]], bool))
+    empty, first, second, both = picture[0].tolist()
+    assert empty == [0, 0, 0] != first != second == both
+
+
 def test_freeways_limit_is_its_own():
     game = create_minatar_environment("freeway")
     emulator = game.open(np.random.default_rng(0))
@@ -69,7 +97,7 @@ def test_spellings():
 
 
 def test_the_shipped_file_trains_and_workers_change_nothing(tmp_path):
-    short = ["Runner.num_iterations = 1", "Runner.training_steps = 600", "Runner.num_envs = 4"]
+    short = ["Runner.num_iterations = 1", "Runner.training_steps = 1000", "Runner.num_envs = 4"]
     short += ["Runner.evaluation_steps = 50", "JaxDQNAgent.min_replay_history = 400"]
     for workers in (0, 1):
         bindings = [*short, f"Runner.num_workers = {workers}"]

@@ -70,6 +70,7 @@ class Lane:
         self.spec = settings.game.spec
         self._time_limit = min(settings.max_episode_steps, self.spec.max_episode_steps or np.inf)
         self._stack = stack
+        self._newest = stack[-1]
         self._status = status
         self._rng = np.random.default_rng(0)
         self._emulator = settings.game.open(self._rng, settings.for_evaluation)
@@ -101,8 +102,9 @@ class Lane:
             return None
 
         outcome = self._emulator.step(action)
-        self._stack[:-1] = self._stack[1:]
-        self._stack[-1] = outcome.frame
+        if len(self._stack) > 1:
+            self._stack[:-1] = self._stack[1:]
+        self._newest[...] = outcome.frame
         progress.length += 1
         progress.previous_action = action
         progress.score_wraps += outcome.score_wrapped
@@ -236,7 +238,7 @@ class Lane:
             progress.score,
             progress.score_events,
             progress.length,
-            zlib.crc32(self._stack[-1].data),
+            zlib.crc32(self._newest.data),
             is_first,
             progress.ended or progress.life_ended,
             is_terminal,

@@ -1,11 +1,11 @@
 """The five MinAtar games (Young and Tian 2019), played by the original's own code."""
 
-import copy
 import dataclasses
 import functools
 import importlib.metadata
 import re
 import runpy
+import types
 from typing import Any
 
 import gin
@@ -33,10 +33,34 @@ def _distribution() -> importlib.metadata.Distribution:
 
 
 @functools.cache
+def _rolled_indices(size: int, shift: int) -> np.ndarray:
+    return np.roll(np.arange(size), shift)
+
+
+def _roll(array: np.ndarray, shift: int, axis: int) -> np.ndarray:
+    return array.take(_rolled_indices(array.shape[axis], shift), axis)
+
+
+# The same results, without the general-purpose wrappers that take most of Space Invaders' time.
+_QUICK_NUMPY = types.ModuleType("numpy")
+vars(_QUICK_NUMPY).update(vars(np), roll=_roll, sum=np.ndarray.sum)
+
+
+@functools.cache
 def _game_class(game: str) -> Any:
     # A game needs only NumPy, whereas importing its package would load seaborn and matplotlib.
     path = _distribution().locate_file(f"minatar/environments/{game}.py")
-    return runpy.run_path(str(path))["Env"]
+    rules = runpy.run_path(str(path))["Env"]
+    # This copy of the game's module is ours alone.
+    rules.act.__globals__["np"] = _QUICK_NUMPY
+    return rules
+
+
+def _copied(value: Any) -> Any:
+    """A game's variable is a scalar, an array, or lists of those. `deepcopy` is far slower."""
+    if isinstance(value, list):
+        return [_copied(item) for item in value]
+    return value.copy() if isinstance(value, np.ndarray) else value
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,6 +113,7 @@ class MinAtarEmulator:
         self._rules = _game_class(game.spec.game)()
         self._rules.random = np.random.RandomState(rng.bit_generator)
         self._actions = self._rules.minimal_action_set()
+        self._variables = [name for name in vars(self._rules) if name not in _FIXED]
         self._held = _NOOP
 
     def reset(self, power_on: bool) -> np.ndarray:
@@ -104,12 +129,14 @@ class MinAtarEmulator:
         return Outcome(self._frame(), float(reward), bool(terminated))
 
     def save(self) -> State:
-        return {"game": copy.deepcopy(self._variables()), "held_action": self._held}
+        game = {name: _copied(getattr(self._rules, name)) for name in self._variables}
+        return {"game": game, "held_action": self._held}
 
     def load(self, state: State, fresh_noise: bool) -> None:
-        if state["game"].keys() != self._variables().keys():
+        if state["game"].keys() != set(self._variables):
             raise UserError("The state was saved by a version of MinAtar with other rules.")
-        vars(self._rules).update(copy.deepcopy(state["game"]))
+        for name, value in state["game"].items():
+            setattr(self._rules, name, _copied(value))
         self._held = state["held_action"]
 
     def info(self) -> State:
@@ -118,9 +145,6 @@ class MinAtarEmulator:
     def screenshot(self) -> np.ndarray:
         return draw_planes(self._rules.state())
 
-    def _variables(self) -> State:
-        return {name: value for name, value in vars(self._rules).items() if name not in _FIXED}
-
     def _frame(self) -> np.ndarray:
         """Bytes of 0 or 255, which networks read as 0 or 1."""
-        return self._rules.state() * np.uint8(255)
+        return -self._rules.state().view(np.uint8)  # As a byte, -1 is 255.

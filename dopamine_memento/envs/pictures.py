@@ -18,7 +18,10 @@ def to_picture(image: np.ndarray) -> np.ndarray:
 def draw_planes(planes: np.ndarray) -> np.ndarray:
     """A grid with one channel for each kind of object, as a colour for each kind on black."""
     kinds = planes.shape[2]
-    return _palette(kinds)[((planes > 0) * np.arange(1, kinds + 1)).max(axis=2)]
+    # NumPy reduces a first axis much faster than a short last one.
+    present = planes.transpose(2, 0, 1).copy() > 0
+    topmost = (present * np.arange(1, kinds + 1)[:, None, None]).max(axis=0)
+    return _palette(kinds).take(topmost, axis=0)
 
 
 @functools.cache

@@ -103,6 +103,20 @@ def procgen(game: str, seconds: float, scratch: Path, name: str, base: str = "")
     yield row._replace(limited_by=base, beside=title.format(base)) if base else row
 
 
+def minatar(game: str, seconds: float, scratch: Path, name: str) -> Iterator[Row]:
+    """The shipped DQN, greedy from its first update on, as it is for most of a run."""
+    bindings = [
+        _TWO_ITERATIONS,
+        f"create_minatar_environment.game_name = {name!r}",
+        f"Runner.training_steps = {int(15_000 * seconds)}",
+        "JaxDQNAgent.epsilon_decay_period = 1",
+    ]
+    speed = train(scratch, ["minatar/dqn.gin"], bindings)[_RATE].iloc[-1]
+    yield Row(f"Training, dqn, MinAtar {name}", speed, "steps/s")
+    episodes, taken = timed(evaluate, scratch, num_episodes=200)
+    yield Row(f"evaluate, 200 episodes, MinAtar {name}", sum(episodes["length"]) / taken, "steps/s")
+
+
 def experience(game: str, seconds: float, scratch: Path, use: str) -> Iterator[Row]:
     """What reads a finished run: 20,000 steps of random play, with the small network."""
     _second_iteration(scratch, ["rainbow", "small"], game, 10_000, "min_replay_history = 1e9")

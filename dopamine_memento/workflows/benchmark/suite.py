@@ -19,6 +19,7 @@ import pandas as pd
 
 from dopamine_memento import devices
 from dopamine_memento.envs.atari import create_atari_environment
+from dopamine_memento.envs.games import MINATAR_GAMES
 from dopamine_memento.machine import child_environment
 from dopamine_memento.messages import UserError, cause_in, say
 from dopamine_memento.workflows.benchmark import accelerator, commands, parts, timing
@@ -31,6 +32,7 @@ GROUPS: dict[str, Sequence[Part]] = {
     "learner": [Part(parts.learner, (agent,)) for agent in ("dqn", "rainbow")],
     "other_agents": commands.OTHER_AGENTS,
     "procgen": [Part(commands.procgen, (name,), needs="envpool") for name in ("ppo", "ppg")],
+    "minatar": [Part(commands.minatar, (name,), needs="minatar") for name in MINATAR_GAMES],
     "alternatives": commands.ALTERNATIVES,
     "cts": [Part(parts.cts)],
     "experience": [Part(commands.experience, (use,)) for use in ("evaluate", "video", "export")],
