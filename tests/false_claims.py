@@ -3,6 +3,7 @@
 `python -m tests.false_claims` prints the rates that docs/reports.md gives.
 """
 
+import collections
 import functools
 import itertools
 import math
@@ -125,6 +126,10 @@ def _skewed(rng, size):
     return (rng.lognormal(0, 1, size) - math.exp(0.5)) / 2
 
 
+def _collapses(rng, size):
+    return -_skewed(rng, size)
+
+
 def _two_peaks(rng, size):
     return rng.choice([-1.0, 1.0], size)
 
@@ -170,7 +175,7 @@ NULLS = {
     "two wide": {"spreads": {"explore": 4, "split": 4}},
     "all unequal": {"spreads": {"calm": 0.3, "explore": 3, "practice": 2}},
     "skewed": {"draw": _skewed, "spreads": {"calm": 0.3}},
-    "collapses": {"draw": lambda rng, size: -_skewed(rng, size), "spreads": {"calm": 0.3}},
+    "collapses": {"draw": _collapses, "spreads": {"calm": 0.3}},
     "two peaks": {"draw": _two_peaks, "episode": 0},
     "explore two-peaked": {"draw": {"explore": _two_peaks}},
     "wobble": {"spreads": _STILL, "wobble": 2},
@@ -183,33 +188,52 @@ NULLS = {
     "two replicates, explore wide": {"replicates": 2, "spreads": {"explore": 4}},
     "six replicates, practice wide": {"replicates": 6, "spreads": {"practice": 4}},
     "four forks, explore wide": {"forks": 4, "spreads": {"explore": 4}},
+    "four forks, continued wide": {"forks": 4, "spreads": {"continued": 4}},
+    "six replicates, collapses": {"replicates": 6, "draw": _collapses},
     "beside true causes": {"gains": {"calm": 20, "refresh": 20}, "spreads": {"explore": 4}},
 }
-# Three replicates all land on the upper peak one time in eight, just as if the gain were real.
-FAR_PEAKS = {"draw": {"explore": _two_peaks}, "spreads": {"explore": 10}}
+# Here a few replicates can look just as a real gain would, and the rate may exceed 5%.
+LIMITS = {
+    "far peaks": {"draw": {"explore": _two_peaks}, "spreads": {"explore": 10}},
+    "far peaks, five replicates": {
+        "draw": {"explore": _two_peaks},
+        "spreads": {"explore": 10},
+        "replicates": 5,
+    },
+    "two forks, two peaks": {"forks": 2, "draw": _two_peaks, "episode": 0},
+    "two replicates, continued wide": {"replicates": 2, "spreads": {"continued": 4}},
+}
 EFFECTS = {
     **{f"calm gains {n}": {"gains": {"calm": n}} for n in (2, 3, 4, 6)},
     "calm gains 4, explore wide": {"gains": {"calm": 4, "explore": 15}, "spreads": {"explore": 10}},
     "calm gains 2, six replicates": {"gains": {"calm": 2}, "replicates": 6},
-    **{f"all gain {n}": {"gains": dict.fromkeys(FORKS, n)} for n in (4, 6)},
+    **{f"all gain {n}": {"gains": dict.fromkeys(FORKS, n)} for n in (6, 8)},
 }
 
 
 def verdicts(case, trials):
-    """How often a false cause is named, the first true one is, and best's interval misses."""
+    """How often a diagnosis makes each false claim, and how often it names the first true cause."""
     rng, gains = np.random.default_rng(0), case.get("gains", {})
-    true = [c for name, (c, other, _) in FORKS.items() if gains.get(name, 0) > gains.get(other, 0)]
-    counts = np.zeros(3)
+    truth = {name: gains.get(name, 0) - gains.get(fork[1], 0) for name, fork in FORKS.items()}
+    true = [FORKS[name][0] for name, gain in truth.items() if gain > 0]
+    counts = collections.Counter()
     for _ in range(trials):
         record = judge(diagnosis(rng, **case))
         causes, best = set(record["causes"]), record["best"]
-        covered = best["gain_low"] <= -gains.get("continued", 0) <= best["gain_high"]
-        counts += [bool(causes - set(true)), bool(causes & set(true[:1])), not covered]
-    return dict(zip(("false", "found", "best missed"), counts / trials, strict=True))
+        bounds = {name: fork["largest_gain_allowed"] for name, fork in record["forks"].items()}
+        outcomes = {
+            "false cause": bool(causes - set(true)),
+            "bound too low": any(b is not None and b < truth[n] for n, b in bounds.items()),
+            "best missed": not best["gain_low"] <= -truth["continued"] <= best["gain_high"],
+            "false averaging": record["averaging"]["helped"],
+            "found": bool(causes & set(true[:1])),
+        }
+        counts.update({name: int(happened) for name, happened in outcomes.items()})
+    return {name: count / trials for name, count in counts.items()}
 
 
 def print_verdicts(trials=4000):
-    for title, case in (NULLS | {"far peaks": FAR_PEAKS} | EFFECTS).items():
+    for title, case in (NULLS | LIMITS | EFFECTS).items():
         print(f"{title}:", ", ".join(f"{k} {v:.1%}" for k, v in verdicts(case, trials).items()))
 
 

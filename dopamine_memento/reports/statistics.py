@@ -9,7 +9,7 @@ import numpy as np
 from scipy import stats
 
 CONFIDENCE = 0.95
-_TAIL = (1 - CONFIDENCE) / 2
+TAIL = (1 - CONFIDENCE) / 2
 # Fewer values than these show too little of a skewed or two-peaked distribution.
 _MIN_VALUES_FOR_A_MEAN = 20
 _MIN_SEEDS = 3
@@ -62,7 +62,7 @@ def _margin(values: Values, extremes: Values) -> float:
     """
     padded = np.append(values, extremes)
     error = padded.std(ddof=1) / math.sqrt(len(padded))
-    return abs(padded.mean() - np.mean(values)) + error * stats.t.isf(_TAIL, len(values) - 1)
+    return abs(padded.mean() - np.mean(values)) + error * stats.t.isf(TAIL, len(values) - 1)
 
 
 def mean(values: Values) -> Estimate:
@@ -91,14 +91,14 @@ def median(values: Values) -> Estimate:
         value = float(np.median(ordered))
     if len(values) < _MIN_VALUES_FOR_A_MEDIAN:
         return Estimate(value)
-    rank = int(stats.binom.ppf(_TAIL, len(values), 0.5))
+    rank = int(stats.binom.ppf(TAIL, len(values), 0.5))
     return _estimate(value, ordered[rank - 1], ordered[-rank])
 
 
 def interquartile_mean(values: Values) -> Estimate:
     """Each end of the interval moves the middle half by the Dvoretzky-Kiefer-Wolfowitz bound."""
     ordered, cut = np.sort(values), len(values) // 4
-    shift = math.ceil(math.sqrt(len(values) * -math.log(_TAIL) / 2))
+    shift = math.ceil(math.sqrt(len(values) * -math.log(TAIL) / 2))
 
     def middle(offset: int) -> float:
         with np.errstate(invalid="ignore"):
@@ -152,7 +152,7 @@ def median_improvement(
     if len(scores) >= _MIN_VALUES_FOR_A_MEDIAN or min(map(len, [*scores, *baselines])) < _MIN_SEEDS:
         return estimate
     # If every game is within its own bounds, their median is within the medians of the bounds.
-    games, tail = zip(scores, baselines, strict=True), _TAIL / len(scores)
+    games, tail = zip(scores, baselines, strict=True), TAIL / len(scores)
     lows, highs = zip(*(_fieller(m, b, paired, tail) for m, b in games), strict=True)
     return _estimate(estimate.value, median(lows).value, median(highs).value)
 
@@ -199,7 +199,7 @@ def _rise(positions: np.ndarray, values: np.ndarray) -> np.ndarray:
     whitened = np.hstack([np.sqrt(1 - rho**2) * columns[:1], columns[1:] - rho * columns[:-1]])
     r = np.asarray(np.linalg.qr(whitened, mode="r"))
     slopes, residuals = r[:, 1, 2] / r[:, 1, 1], np.abs(r[:, 2, 2]) + np.finfo(float).tiny
-    margins = stats.t.isf(_TAIL, freedom) * residuals / math.sqrt(freedom) / np.abs(r[:, 1, 1])
+    margins = stats.t.isf(TAIL, freedom) * residuals / math.sqrt(freedom) / np.abs(r[:, 1, 1])
     # The restricted likelihood, which allows for the line's having been fitted.
     likelihood = np.log(np.sqrt(1 - _CORRELATIONS**2) / np.abs(r[:, 0, 0] * r[:, 1, 1]))
     likelihood -= freedom * np.log(residuals)

@@ -9,12 +9,25 @@ from scipy import special
 
 from dopamine_memento.interfaces import State
 from dopamine_memento.messages import UserError
+from dopamine_memento.reports.statistics import TAIL
 
 CONTROL = "continued"
 PARENT = "parent"
+# The cause that each of the library's forks tests. A user's fork is its own cause.
+CAUSES = {
+    CONTROL: "still_learning",
+    "calm": "update_noise",
+    "explore": "exploration",
+    "refresh": "plasticity",
+    "practice": "practice",
+    "split": "interference",
+}
 
 # Borrowed variance makes the tests approximate. At this level, simulations stay within 5%.
-_LEVEL = 0.035
+_LEVEL = 0.02
+# The parent is a single draw, whose tails no averaging thins. So the comparison with it has at
+# most this many times the degrees of freedom of the fork's own replicates.
+_PARENT_FREEDOM_RATIO = 2
 # In the shared variance, no fork's counts for more than this many times the second largest.
 _MAX_VARIANCE_RATIO = 2
 # Differences below this share of the scores are rounding errors.
@@ -31,6 +44,10 @@ class _Noise(NamedTuple):
     shared: float
     shared_freedom: float
     own: tuple[tuple[float, float], ...] = ()  # Variances, with their degrees of freedom.
+    max_freedom: float = math.inf
+
+    def with_own(self, *parts: tuple[float, float]) -> "_Noise":
+        return self._replace(own=self.own + parts)
 
     def times(self, factor: float) -> "_Noise":
         own = tuple((factor * variance, freedom) for variance, freedom in self.own)
@@ -47,9 +64,10 @@ class _Noise(NamedTuple):
     def freedom(self) -> float:
         """Satterthwaite's degrees of freedom."""
         parts = [(self.shared, self.shared_freedom), *self.own]
+        most = min(self.shared_freedom, self.max_freedom)
         if not (total := self.error**2):
-            return self.shared_freedom
-        return min(self.shared_freedom, 1 / sum((v / total) ** 2 / df for v, df in parts))
+            return most
+        return min(most, 1 / sum((v / total) ** 2 / df for v, df in parts))
 
     def margin(self, tail: float) -> float:
         return self.error * float(special.stdtrit(self.freedom, 1 - tail))
@@ -83,6 +101,11 @@ class _Gain(NamedTuple):
         is_tie = math.isclose(self.score, self.baseline, rel_tol=_ROUNDING, abs_tol=_ROUNDING**2)
         return 0.0 if is_tie else self.score - self.baseline
 
+    @property
+    def is_exact(self) -> bool:
+        """Whether no return differed from another, so that the data say nothing of the noise."""
+        return self.noise.error <= _ROUNDING * max(abs(self.score), abs(self.baseline))
+
     def is_clear(self, tail: float) -> bool:
         return self.value > self.noise.margin(tail)
 
@@ -90,7 +113,7 @@ class _Gain(NamedTuple):
         return self.value > 0 and self.value >= min_gain * abs(self.baseline) * (1 - _ROUNDING)
 
     def as_record(self, tail: float) -> State:
-        margin = self.noise.margin(tail)
+        margin = 0.0 if self.is_exact else self.noise.margin(tail)
         has_percent = self.baseline > max(2 * self.baseline_error, abs(self.value) / _MAX_RATIO)
         return {
             "baseline": self.baseline,
@@ -135,15 +158,20 @@ def judge(measured: State) -> State:
     }
 
 
+def check_fork_name(name: str) -> None:
+    """A user's fork is named among the causes, where it must not pass for one of the library's."""
+    if name not in CAUSES and name in (PARENT, *CAUSES.values()):
+        raise UserError(f"A fork cannot be named '{name}': a diagnosis uses that name itself.")
+
+
 def _check(measured: State) -> None:
     forks = measured["forks"]
     if CONTROL not in forks:
         raise UserError(f"A diagnosis needs the fork '{CONTROL}'.")
-    if PARENT in forks:
-        raise UserError(f"A fork cannot be named '{PARENT}'.")
     played = {"the parent": [measured["parent"]["episodes"]]}
     played["the best agent"] = [measured["best"]["episodes"]]
     for name, fork in forks.items():
+        check_fork_name(name)
         if fork["compared_with"] not in {PARENT, *forks} - {name}:
             raise UserError(f"The fork {name} has no {fork['compared_with']} to be compared with.")
         if len(fork["replicates"]) < 2:
@@ -217,7 +245,7 @@ def _over_parent(ours: _Scores, episodes: list[float], control: _Scores, forks: 
     slow, count = control.noise, len(ours.returns)
     # The control's variance appears twice, but is one estimate with one count of freedoms.
     noise = slow.times(1 + 1 / count) if ours is control else slow.plus(ours.noise_of_mean)
-    noise = noise._replace(own=(*noise.own, *of_parent))
+    noise = noise.with_own(*of_parent)._replace(max_freedom=_PARENT_FREEDOM_RATIO * (count - 1))
     fixed = slow.error**2 + sum(variance for variance, _ in of_parent)
     return _Gain(ours.mean, _mean(episodes), noise, math.sqrt(fixed), fixed)
 
@@ -245,8 +273,7 @@ def _last_step(gains: Sequence[_Gain]) -> float:
     """
     left = len(gains)
     while True:
-        # With at least 2 as the divisor, no interval is narrower than a 95% one.
-        tail = _LEVEL / max(2, left)
+        tail = _LEVEL / max(1, left)
         unclear = sum(not gain.is_clear(tail) for gain in gains)
         if unclear == left:
             return tail
@@ -260,12 +287,12 @@ def _judge_fork(gain: _Gain, replicates: int, tail: float, min_gain: float) -> S
     elif row["gain_high"] < 0:
         verdict = "worse"
     else:
-        verdict = "open" if row["gain_high"] > least else "ruled_out"
+        verdict = "open" if gain.is_exact or row["gain_high"] > least else "ruled_out"
     is_promising = verdict == "open" and gain.matters(min_gain)
     return row | {
         "verdict": verdict,
         "least_gain": least,
-        "largest_gain_allowed": None if verdict == "named" else row["gain_high"],
+        "largest_gain_allowed": None if verdict == "named" or gain.is_exact else row["gain_high"],
         "replicates_needed": _replicates_needed(gain, replicates, tail) if is_promising else None,
     }
 
@@ -288,13 +315,17 @@ def _judge_averaging(forks: Sequence[State], min_gain: float) -> State:
     changes = [after - before for before, after in zip(plain, averaged, strict=True)]
     noise = _Noise(_episode_noise(changes), len(changes) - 1)
     gain = _Gain(_mean(averaged), _mean(plain), noise, math.sqrt(_episode_noise(plain)))
-    helped = gain.is_clear(_LEVEL / 2) and gain.matters(min_gain)
-    return gain.as_record(_LEVEL / 2) | {"helped": helped}
+    helped = gain.is_clear(TAIL) and gain.matters(min_gain)
+    return gain.as_record(TAIL) | {"helped": helped}
 
 
 def _judge_best(best: State, control: _Scores) -> State:
     """Its episodes are fresh ones, as those by which it was chosen flatter it."""
     episodes, noise = best["episodes"], control.noise_of_mean
-    own = _episode_noise(episodes), max(1, len(episodes) - 1)
-    gain = _Gain(_mean(episodes), control.mean, noise._replace(own=(*noise.own, own)), noise.error)
-    return best | {"mean": gain.score} | gain.as_record(_LEVEL / 2)
+    fresh = _episode_noise(episodes), max(1, len(episodes) - 1)
+    # Other forks cannot vouch for the control's spread, so the interval is at least Welch's.
+    own = _episode_noise(control.returns), len(control.returns) - 1
+    choices = noise.with_own(fresh), _Noise(0, noise.shared_freedom, (own, fresh))
+    widest = max(choices, key=lambda choice: choice.margin(TAIL))
+    gain = _Gain(_mean(episodes), control.mean, widest, noise.error)
+    return best | {"mean": gain.score} | gain.as_record(TAIL)

@@ -121,7 +121,7 @@ class _Fork(_Gain):
     averaged_returns: list[float]
     verdict: Literal["named", "too_small", "open", "ruled_out", "worse"]
     least_gain: float  # That would matter.
-    largest_gain_allowed: float | None  # None for a cause that was named.
+    largest_gain_allowed: float | None  # None if it was named, or if no return varied.
     replicates_needed: int | None  # To settle an open gain, if any number would.
 
 
