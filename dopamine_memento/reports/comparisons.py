@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from dopamine_memento.reports import statistics
-from dopamine_memento.reports.findings import compares_across_starts, format_share
+from dopamine_memento.reports.findings import compares_across_starts, count, format_share
 from dopamine_memento.reports.results import Run, Stage
 from dopamine_memento.reports.statistics import Estimate
 from dopamine_memento.reports.study import Study, Variant
@@ -44,6 +44,14 @@ class Comparison:
         """In percent of the games. A tie is no improvement."""
         return statistics.over_games(statistics.percent_positive, *self._sides)
 
+    def describe(self) -> str:
+        percent, median = statistics.improvements(*self._sides), self.median()
+        text = f"{self.title}: median {median.show(signed=True, unit='%')}, "
+        text += f"better in {np.sum(percent > 0)} of {count(len(percent), 'game')}."
+        if infinite := np.isinf(percent).sum():
+            text += f" In {infinite} of them the baseline is 0, and the change infinite."
+        return text + (" These seeds give no interval." if np.isnan(median.low) else "")
+
     def by_game(self) -> pd.DataFrame:
         return pd.DataFrame(
             {
@@ -56,7 +64,7 @@ class Comparison:
         )
 
 
-def _by_game(pairs: Iterable[tuple[str, float | None]]) -> dict[str, list[float]]:
+def by_game(pairs: Iterable[tuple[str, float | None]]) -> dict[str, list[float]]:
     grouped = collections.defaultdict(list)
     for game, score in pairs:
         assert score is not None
@@ -65,7 +73,7 @@ def _by_game(pairs: Iterable[tuple[str, float | None]]) -> dict[str, list[float]
 
 
 def _scores(runs: Iterable[Run]) -> dict[str, list[float]]:
-    return _by_game((run.game, run.judged_score) for run in runs)
+    return by_game((run.game, run.judged_score) for run in runs)
 
 
 def compare(study: Study) -> list[Comparison]:
@@ -85,7 +93,7 @@ def _training_comparisons(study: Study) -> Iterator[Comparison]:
         where = ", on evaluation levels" if variant.runs[0].judged_on_evaluation else ""
         if variant.role:
             runs = [run for run in variant.scored_runs if parent_score(run) is not None]
-            name, baselines = "its parent", _by_game((run.game, parent_score(run)) for run in runs)
+            name, baselines = "its parent", by_game((run.game, parent_score(run)) for run in runs)
         elif variant in study.baselines:
             continue
         else:
@@ -103,7 +111,7 @@ def _scored_stages(study: Study) -> Iterator[tuple[Variant, list[Stage]]]:
 
 def _of_episodes(title: str, stages: Sequence[Stage], ours: str, theirs: str) -> Comparison:
     scores, baselines = (
-        _by_game((s.memento.game, float(np.mean(s.returns[name] or []))) for s in stages)
+        by_game((s.memento.game, float(np.mean(s.returns[name] or []))) for s in stages)
         for name in (ours, theirs)
     )
     return Comparison(title, scores, baselines, paired=True)

@@ -8,9 +8,17 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from dopamine_memento.reports import figures, findings, normalised
+from dopamine_memento.interfaces import State
+from dopamine_memento.reports import (
+    diagnosis_findings,
+    diagnosis_summary,
+    figures,
+    findings,
+    normalised,
+)
 from dopamine_memento.reports.comparisons import Comparison, describe_relays
 from dopamine_memento.reports.figures.style import Chart
+from dopamine_memento.reports.findings import count
 from dopamine_memento.reports.results import Run
 from dopamine_memento.reports.statistics import Estimate, Trend, format_number
 from dopamine_memento.reports.study import Study
@@ -42,12 +50,39 @@ def _is_one_experiment(study: Study) -> bool:
     )
 
 
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"
+def lone_diagnosis(study: Study) -> State | None:
+    """The record of a finished diagnosis, if the study holds nothing else."""
+    is_alone = len(study.diagnoses) == 1 and len(study.diagnosis_of) == len(study.runs)
+    return study.diagnoses[0].record if is_alone else None
+
+
+def _groups(study: Study) -> list[diagnosis_summary.Group]:
+    return [] if lone_diagnosis(study) else diagnosis_summary.groups(study)
+
+
+def answer_plots(study: Study) -> Iterator[Plot]:
+    """The figures that belong with the opening, before any table."""
+    if record := lone_diagnosis(study):
+        caption = "Each fork changes one thing, and trains for as long as the others."
+        draw = functools.partial(figures.fork_gains, record)
+        yield Plot("fork_gains", "Each fork's gain", caption, draw)
+    for number, group in enumerate(_groups(study), 1):
+        draw = functools.partial(figures.improvement_bars, group.best)
+        caption = "Seeds are averaged. A hatched bar is infinite: its baseline is 0."
+        yield Plot(f"best_gains_{number}", f"The best agents of {group.label}", caption, draw)
 
 
 def opening(study: Study, comparisons: Sequence[Comparison]) -> list[str]:
     """The finding, as paragraphs."""
+    if record := lone_diagnosis(study):
+        return diagnosis_findings.answer(record)
+    paragraphs = list(diagnosis_summary.describe(study, _groups(study)))
+    if len(study.diagnosis_of) < len(study.runs):
+        return paragraphs + _describe_runs(study, comparisons)
+    return paragraphs + [f"Before their diagnoses, {c.describe()}" for c in comparisons]
+
+
+def _describe_runs(study: Study, comparisons: Sequence[Comparison]) -> list[str]:
     if _is_one_experiment(study):
         (experiment,) = study.experiments
         paragraphs = [findings.describe_run(experiment.parent, "The parent")]
@@ -63,18 +98,23 @@ def opening(study: Study, comparisons: Sequence[Comparison]) -> list[str]:
             )
             for run in study.runs
         ]
-        paragraphs += [_describe_comparison(c) for c in comparisons if not c.paired]
+        paragraphs += [c.describe() for c in comparisons if not c.paired]
     else:
-        paragraphs = [*_describe_stalls(study), *map(_describe_comparison, comparisons)]
+        paragraphs = [*_describe_stalls(study), *(c.describe() for c in comparisons)]
         paragraphs += describe_relays(study)
-        if left_out := len(study.runs) - sum(len(v.scored_runs) for v in study.variants):
+        if forks := sum(bool(run.fork) for run in study.runs):
             paragraphs.append(
-                f"The comparisons leave out {_count(left_out, 'run')}: unfinished, copies, or "
+                f"Forks share their parent's training, so they are not compared as seeds. That "
+                f"leaves out {count(forks, 'run')}."
+            )
+        if left_out := len(study.runs) - forks - sum(len(v.scored_runs) for v in study.variants):
+            paragraphs.append(
+                f"The comparisons leave out {count(left_out, 'run')}: unfinished, copies, or "
                 "without a training score. The table of runs names them."
             )
         if short := sum(run.finished and run.ended_by == "time_budget" for run in study.runs):
             paragraphs.append(
-                f"A time budget cut {_count(short, 'run')} short. The comparisons include such "
+                f"A time budget cut {count(short, 'run')} short. The comparisons include such "
                 "runs, though they trained for fewer steps; the table of runs names them."
             )
     if not _is_one_experiment(study) and any(run.memento for run in study.runs):
@@ -88,23 +128,11 @@ def _describe_stalls(study: Study) -> Iterator[str]:
         trends = collections.Counter(run.trend for run in runs)
         games = len({run.game for run in runs})
         yield (
-            f"Of {_count(len(runs), 'finished run')} of {variant.label} on "
-            f"{_count(games, 'game')}, {trends[Trend.STALLED]} had stalled, "
+            f"Of {count(len(runs), 'finished run')} of {variant.label} on "
+            f"{count(games, 'game')}, {trends[Trend.STALLED]} had stalled, "
             f"{trends[Trend.IMPROVING]} were still improving, "
             f"{trends[Trend.DECLINING]} were getting worse and {trends[Trend.UNCLEAR]} are unclear."
         )
-
-
-def _describe_comparison(comparison: Comparison) -> str:
-    table = comparison.by_game()
-    improved = int((table["improvement_percent"] > 0).sum())
-    infinite = int(np.isinf(table["improvement_percent"]).sum())
-    median = comparison.median()
-    text = f"{comparison.title}: median {median.show(signed=True, unit='%')}, "
-    text += f"better in {improved} of {_count(len(table), 'game')}."
-    if infinite:
-        text += f" In {infinite} of them the baseline is 0, and the change infinite."
-    return text + (" These seeds give no interval." if np.isnan(median.low) else "")
 
 
 def _describe_interference(study: Study) -> list[str]:
@@ -145,6 +173,28 @@ def _shown(
 def summary_tables(
     study: Study, comparisons: Sequence[Comparison], groups: normalised.GameGroups
 ) -> Iterator[Table]:
+    if record := lone_diagnosis(study):
+        least = findings.format_share(record["min_gain"])
+        caption = (
+            "Mean return over whole games, at late checkpoints of every replicate. A cause needs "
+            f"an interval above 0, and a gain of at least {least}."
+        )
+        yield Table("forks", "Forks", caption, diagnosis_findings.fork_table(record))
+        return
+    yield Table(
+        "causes",
+        "Causes",
+        "How often each cause was named, of the diagnoses that tested it. Best's gain is over the "
+        "fork continued, at equal frames; for all games it is their median.",
+        diagnosis_summary.causes_table(_groups(study)),
+    )
+    yield Table(
+        "diagnoses",
+        "Diagnoses",
+        "The best agent's fork, and its gain over the fork continued. For the rest of a diagnosis, "
+        "report on its own folder.",
+        diagnosis_summary.diagnoses_table(study),
+    )
     for stage in study.experiments[0].stages if _is_one_experiment(study) else ():
         yield Table(
             f"stage_{stage.number}",
@@ -220,7 +270,7 @@ def detail_tables(study: Study) -> Iterator[Table]:
                 "Run": run.name,
                 "Variant": (variant := study.variant_of[run]).label,
                 "Game": run.game,
-                "Seed": run.manifest["seed"],
+                "Seed": study.seed(run),
                 "Iterations": f"{len(run.metrics)} of {run.manifest['num_iterations']}",
                 "Status": run.status if run in variant.originals else "repeats a seed",
                 "Steps": f"{run.metrics['agent_steps'].to_numpy().max(initial=0):,.0f}",
@@ -246,6 +296,11 @@ def plots(study: Study, comparisons: Sequence[Comparison]) -> Iterator[Plot]:
         ("evaluation_score", "Evaluation score", "eval_average_return"),
     ):
         caption = "A line per run, broken where no episode ended. Memento's start score counts."
+        if any(run.fork for run in study.runs):
+            caption = (
+                "A line per run, broken where no episode ended. Forks explore and start their "
+                "episodes in different ways, so their training returns do not rank them."
+            )
         yield plot(name, title, caption, figures.learning_curves, study, metric)
 
     caption = (
@@ -253,7 +308,7 @@ def plots(study: Study, comparisons: Sequence[Comparison]) -> Iterator[Plot]:
     )
     yield plot("procgen_score", "Normalised Procgen score", caption, figures.procgen_curves, study)
 
-    own = [run for run in study.runs if run not in study.forked_from]
+    own = [run for run in study.runs if run not in study.forked_from and not study.fork_of(run)]
     runs, note = examples([run for run in own if run.memento] or own)
     caption = "Where Memento began; without Memento, the highest recent plateau." + note
     yield plot("launch_states", "Launch states (Figure 2)", caption, figures.launch_screens, runs)

@@ -18,6 +18,10 @@ LIMIT_OF_THE_GAINS = (
 )
 
 
+def count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
 def format_share(share: float | np.floating) -> str:
     return f"{100 * share:.3g}%"
 
@@ -82,8 +86,8 @@ def describe_run(run: Run, subject: str) -> str:
 def describe_launch(run: Run) -> list[str]:
     """Where a Memento run began, and the paper's measure of what it gained."""
     assert run.memento is not None
-    count, score = run.memento["num_start_states"], format_number(run.memento["start_score"])
-    starts = f"{count} states with a median score" if count > 1 else "a state with a score"
+    number, score = run.memento["num_start_states"], format_number(run.memento["start_score"])
+    starts = f"{number} states with a median score" if number > 1 else "a state with a score"
     sentences = [f"Memento began at {starts} of {score}, with {run.memento['weights']} weights."]
     if run.memento["starts_at_game_start"]:
         sentences.append(
@@ -168,8 +172,8 @@ def describe_interference(measured: State) -> list[str]:
 
     change = functools.partial(show_transfer, measured)
     if np.isnan(others := transfer(measured, "off_diagonal")).any():
-        count = len(contexts) - len(gaps)
-        sentences = [f"There is no matrix of losses: it needs two usable contexts, not {count}."]
+        usable = len(contexts) - len(gaps)
+        sentences = [f"There is no matrix of losses: it needs two usable contexts, not {usable}."]
     else:
         excess = change("off_diagonal", "transfer_relative_to_control")
         sentences = [

@@ -9,7 +9,7 @@ import jinja2
 import pandas as pd
 
 from dopamine_memento.interfaces import State
-from dopamine_memento.reports import contents
+from dopamine_memento.reports import contents, diagnosis_findings
 from dopamine_memento.reports.comparisons import compare
 from dopamine_memento.reports.figures.style import NothingToDrawError
 from dopamine_memento.reports.normalised import GameGroups, check_groups
@@ -22,12 +22,14 @@ _FILES = "report_files"
 _SIGNATURE = '<meta name="generator" content="dopamine_memento">'
 _MARK = ".dopamine_memento"  # It claims the folder before there is a page.
 _DPI = 110
+_USERS_TEXT = ["run", "Run", "game", "Game", "Diagnosis", "fork", "Fork", "cause"]
+_USERS_TEXT += ["compared_with", "Over"]
 
 
 def write_report(
     base_dir: str | Path, baseline: str | Path | None = None, game_groups: GameGroups = ()
 ) -> Path:
-    """Reports on the run, experiment or folder of them in `base_dir`, and returns the page.
+    """Reports on the run, experiment, diagnosis or folder of them in `base_dir`. Returns the page.
 
     `baseline` is a run of the variant that the others are compared with. By default that is the
     parent of the Memento runs, a sweep's first finished run, or the most central variant.
@@ -38,7 +40,7 @@ def write_report(
     check_writable(study.path, "Report on a folder of your own that holds a link to it.")
     page, folder = study.path / PAGE, study.path / _FILES
     _clear_earlier_report(page, folder)
-    comparisons = compare(study)
+    comparisons, record = compare(study), contents.lone_diagnosis(study)
     templates = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True, trim_blocks=True
     )
@@ -46,10 +48,13 @@ def write_report(
         name=study.name,
         folder=_FILES,
         opening=contents.opening(study, comparisons),
+        answer_plots=_save_plots(contents.answer_plots(study), folder),
+        gin=diagnosis_findings.gin_text(record) if record else "",
+        details=diagnosis_findings.details(record) if record else [],
         summary_tables=_save_tables(
             contents.summary_tables(study, comparisons, game_groups), folder
         ),
-        plots=[s for plot in contents.plots(study, comparisons) if (s := _save_plot(plot, folder))],
+        plots=_save_plots(contents.plots(study, comparisons), folder),
         detail_tables=_save_tables(contents.detail_tables(study), folder),
     )
     storage.write_text(page, html)
@@ -69,7 +74,7 @@ def _clear_earlier_report(page: Path, folder: Path) -> None:
 
 def _save_csv(table: pd.DataFrame, path: Path) -> None:
     # A spreadsheet would run a name such as "=1+1" as a formula.
-    names = table.columns.intersection(["run", "Run", "game", "Game"])
+    names = table.columns.intersection(_USERS_TEXT)
     guarded = {name: table[name].str.replace(r"^(?=[=+\-@])", "'", regex=True) for name in names}
     table.assign(**guarded).to_csv(path, index=False)
 
@@ -79,6 +84,10 @@ def _save_tables(tables: Iterable[contents.Table], folder: Path) -> list[content
     for table in filled:
         _save_csv(table.rows, folder / f"{table.name}.csv")
     return filled
+
+
+def _save_plots(plots: Iterable[contents.Plot], folder: Path) -> list[State]:
+    return [saved for plot in plots if (saved := _save_plot(plot, folder))]
 
 
 def _save_plot(plot: contents.Plot, folder: Path) -> State | None:

@@ -12,7 +12,7 @@ from dopamine_memento.interfaces import Snapshot, State
 from dopamine_memento.reports import statistics
 from dopamine_memento.store import records, snapshots
 from dopamine_memento.store.log_reading import final_score, read_metrics
-from dopamine_memento.store.run_directory import ExperimentLayout, RunDirectory
+from dopamine_memento.store.run_directory import DiagnosisLayout, ExperimentLayout, RunDirectory
 
 # Present in every table of metrics, even one without rows.
 _COLUMNS = ["iteration", "agent_steps", "frames"]
@@ -124,6 +124,16 @@ class Stage:
             return None
         these, those = self.returns[of], self.returns[over]
         return statistics.difference(these, those) if these and those else None
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Diagnosed:
+    """A diagnosis among other runs. It has a record once it is finished."""
+
+    name: str
+    layout: DiagnosisLayout
+    parent: Run | None
+    record: State | None
 
 
 class ExperimentResult:

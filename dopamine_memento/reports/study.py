@@ -9,9 +9,14 @@ from pathlib import Path
 
 from dopamine_memento.interfaces import State
 from dopamine_memento.messages import UserError
-from dopamine_memento.reports.results import ExperimentResult, Run
+from dopamine_memento.reports.results import Diagnosed, ExperimentResult, Run
 from dopamine_memento.reports.settings import variant_settings
-from dopamine_memento.store.run_directory import ExperimentLayout, RunDirectory, SweepLayout
+from dopamine_memento.store.run_directory import (
+    DiagnosisLayout,
+    ExperimentLayout,
+    RunDirectory,
+    SweepLayout,
+)
 
 _MAX_SETTINGS_IN_LABEL = 3
 
@@ -39,8 +44,11 @@ class Variant:
 
     @property
     def scored_runs(self) -> list[Run]:
-        """An unfinished run's last tenth does not compare with a finished one's."""
-        return [run for run in self.originals if run.finished and run.score is not None]
+        """An unfinished run's last tenth does not compare with a finished one's.
+
+        Forks share their parent's training, so they are not seeds, and only `judge` compares them.
+        """
+        return [r for r in self.originals if r.finished and r.score is not None and not r.fork]
 
     def distance(self, other: "Variant") -> int:
         return len(self.settings.items() ^ other.settings.items())
@@ -55,6 +63,8 @@ class Study:
             raise UserError(f"{self.path} is not a directory.")
         self.name = self.path.resolve().name
         self.experiments: list[ExperimentResult] = []
+        self.diagnoses: list[Diagnosed] = []
+        self.diagnosis_of: dict[Run, Diagnosed] = {}
         self.runs: list[Run] = []
         # A continued parent, by the run that it was forked from.
         self.forked_from: dict[Run, Run] = {}
@@ -64,6 +74,8 @@ class Study:
         for path in _discover(self.path):
             if ExperimentLayout(path).exists:
                 self._add_experiment(path)
+            elif DiagnosisLayout(path).exists:
+                self._add_diagnosis(path)
             else:
                 self._add_run(path)
         if not self.runs:
@@ -83,14 +95,36 @@ class Study:
         return [first[key] for key in sorted(first, key=lambda key: key[::-1])][:limit]
 
     def choices(self, run: Run) -> State:
-        """By axis, if the run or the experiment around it is of a sweep."""
-        path = run.directory.path.absolute()
-        for point in (path, path.parent):
+        """By axis, if the run or the experiment or diagnosis around it is of a sweep."""
+        path, diagnosis = run.directory.path.absolute(), self.diagnosis_of.get(run)
+        for point in [diagnosis.layout.path.absolute()] if diagnosis else [path, path.parent]:
             if (sweep := SweepLayout(point.parent)).has_run(point.name):
                 if sweep.path not in self._sweeps:
                     self._sweeps[sweep.path] = sweep.choices()
                 return self._sweeps[sweep.path].get(point.name, {})
         return {}
+
+    def fork_of(self, run: Run) -> tuple[str, int] | None:
+        """The fork's name and the replicate's number, if the run is a diagnosis's fork."""
+        diagnosis = self.diagnosis_of.get(run)
+        return diagnosis.layout.fork_in(run.directory) if diagnosis else None
+
+    def seed(self, run: Run) -> int:
+        """A fork's is its parent's, where that is here: it is no further seed."""
+        diagnosis = self.diagnosis_of.get(run)
+        parent = (
+            diagnosis.parent if diagnosis else run.fork and self._by_id.get(run.fork["parent_id"])
+        )
+        return (parent or run).manifest["seed"]
+
+    def _add_diagnosis(self, path: Path) -> None:
+        layout = DiagnosisLayout(path)
+        runs = [self._add_run(run.path) for run in layout.runs()]
+        name = self.name if path == self.path else path.relative_to(self.path).as_posix()
+        record = layout.read_record() if layout.record.exists() else None
+        diagnosis = Diagnosed(name, layout, runs[0] if layout.parent.exists else None, record)
+        self.diagnoses.append(diagnosis)
+        self.diagnosis_of |= dict.fromkeys(runs, diagnosis)
 
     def _add_run(self, path: Path) -> Run:
         run = self._read_run(path)
@@ -122,6 +156,8 @@ class Study:
         if parent := self.forked_from.get(run):
             # Its own length is a count of steps, which differs a little from seed to seed.
             return self._settings(parent) | {"extra_iterations": self._extra_iterations[run]}
+        if self.fork_of(run) and (parent := self.diagnosis_of[run].parent):
+            return self._settings(parent)  # Its role names what it changes.
         own = self._own_settings[run]
         parent = self._by_id.get(run.memento["parent_id"]) if run.memento else None
         inherited = self._settings(parent).items() - own.items() if parent else set()
@@ -133,6 +169,10 @@ class Study:
             stage = run.memento["stage"] if run.memento else 0
             role = "" if not stage else "Memento" if stage == 1 else f"Memento {stage}"
             role = f"{role} continued".strip() if run in self.forked_from else role
+            if fork := self.fork_of(run):
+                role = f"fork {fork[0]}"
+            elif run.fork:
+                role = f"fork {role}".strip()
             agent, settings = _agent_name(run), self._settings(run)
             key = (agent, role, *sorted(settings.items()))
             choices = self.choices(run)
@@ -198,6 +238,12 @@ def _discover(root: Path) -> Iterator[Path]:
         subfolders[:] = sorted(name for name in subfolders if not name.startswith("."))
         if ExperimentLayout(path).exists or RunDirectory(path).exists:
             subfolders.clear()
+            yield path
+        elif (diagnosis := DiagnosisLayout(path)).exists:
+            # Until it has forks, this may be a user's folder of runs with a diagnosis.gin.
+            is_sure = diagnosis.record.exists() or diagnosis.forks.exists()
+            others = [name for name in subfolders if name != diagnosis.parent.path.name]
+            subfolders[:] = [] if is_sure else others
             yield path
 
 

@@ -305,6 +305,11 @@ class DiagnosisLayout:
         """Replicates are numbered from 0."""
         return RunDirectory(self.forks / f"{fork}_{number}")
 
+    def fork_in(self, run: RunDirectory) -> tuple[str, int] | None:
+        """The fork and the replicate that `run` is, if it is one."""
+        match = re.fullmatch(r"(.+)_(\d+)", run.path.name)
+        return (match[1], int(match[2])) if match and run.path.parent == self.forks else None
+
     def runs(self) -> list[RunDirectory]:
         """The parent and the forks so far. `best` is a copy of one of them, and is left out."""
         forks = map(RunDirectory, sorted(self.forks.glob("[!.]*")))

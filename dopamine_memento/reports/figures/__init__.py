@@ -5,6 +5,7 @@ from dopamine_memento.reports.figures.curves import (
     learning_curves,
     procgen_curves,
 )
+from dopamine_memento.reports.figures.diagnosis import fork_gains
 from dopamine_memento.reports.figures.improvement import improvement_bars, improvement_curves
 from dopamine_memento.reports.figures.interference import (
     interference_matrices,
@@ -15,6 +16,7 @@ from dopamine_memento.reports.figures.plateaus import launch_screens, score_traj
 
 __all__ = [
     "experiment_curves",
+    "fork_gains",
     "improvement_bars",
     "improvement_curves",
     "interference_matrices",

@@ -43,7 +43,7 @@ def _plateau(study: Study, game: str, metric: str) -> float | None:
 
 
 def learning_curves(study: Study, metric: str = "train_average_return") -> style.Chart:
-    """A line per run. A Memento run goes on from its parent's last frame."""
+    """A line per run. A Memento run or a fork goes on from its parent's last frame."""
     curves = {run: _curve(study, run, metric) for run in study.runs}
     numbers = pd.concat(curves.values())
     games = study.games if numbers[metric].notna().any() else []
