@@ -14,6 +14,7 @@ _MODULE_OF = {
     "train": "workflows.train",
     "evaluate": "workflows.evaluate",
     "run_experiment": "workflows.experiment",
+    "diagnose": "workflows.diagnosis.diagnose",
     "measure_interference": "interference.measure",
     "write_report": "reports.page",
     "run_sweep": "workflows.sweep.sweep",

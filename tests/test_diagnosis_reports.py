@@ -34,7 +34,7 @@ def fake_diagnosis(path, returns, game="Asterix", seed=0, settings="", **changes
             run, curve = path / f"forks/{name}_{number}", [10, returns[name][number]]
             fake_run(run, game, curve, 100 + number, id=str(run), fork=origin)
     shutil.copytree(run, path / "best")
-    (path / "diagnosis.gin").touch()
+    (path / "operative_diagnosis.gin").touch()
     (path / "jobs").mkdir()
     storage.write_json(path / "diagnosis.json", record)
     return DiagnosisResult(path)

@@ -5,11 +5,11 @@ import numpy as np
 import pytest
 
 from dopamine_memento import UserError, evaluate, run_experiment, train
-from dopamine_memento.memento import forks, plateaus
+from dopamine_memento.memento import plateaus
 from dopamine_memento.memento.relay import Relay
 from dopamine_memento.reports.findings import summarize
 from dopamine_memento.reports.results import Run
-from dopamine_memento.store import snapshots
+from dopamine_memento.store import copies, snapshots
 from dopamine_memento.store.run_directory import RunDirectory
 from dopamine_memento.training.stored_run import StoredRun
 from tests.helpers import (
@@ -213,14 +213,14 @@ def test_a_score_that_never_rises_plateaus_at_the_start(tmp_path):
 def test_the_continued_parent_gets_mementos_steps_whatever_came_between(tmp_path, monkeypatch):
     quick = {"Experiment__num_episodes": 2, "Experiment__measure_interference": False}
     bindings = corridor(Runner__step_budget=700, **quick)
-    fork = forks.fork
+    fork = copies.copy_run
 
     def fork_and_stop(*paths):
         fork(*paths)
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(forks, "fork", fork_and_stop)
+        patch.setattr(copies, "copy_run", fork_and_stop)
         run_experiment(tmp_path, [], bindings)
     assert not Run(tmp_path / "continued_1").finished
     # As if stopped between its last checkpoint and its manifest.

@@ -13,9 +13,9 @@ import dopamine_memento as dm
 from dopamine_memento import UserError
 from dopamine_memento.datasets import export
 from dopamine_memento.datasets.reading import Dataset
-from dopamine_memento.memento.forks import fork
 from dopamine_memento.store import storage
 from dopamine_memento.store.checkpoints import Checkpoints
+from dopamine_memento.store.copies import copy_run
 from dopamine_memento.store.run_directory import RunDirectory
 from dopamine_memento.store.weights import arrange, read_arrays, save_weights
 from dopamine_memento.training.stored_run import StoredRun
@@ -191,9 +191,9 @@ def test_a_link_to_scratch_may_come_first_and_is_pruned_and_forked(long, tmp_pat
     (tmp_path / "fork.partial").mkdir()
     (notes := tmp_path / "fork.partial/notes.txt").write_text("mine")
     with pytest.raises(UserError, match=r"notes\.txt"):
-        fork(tmp_path / "run", tmp_path / "fork")
+        copy_run(tmp_path / "run", tmp_path / "fork")
     notes.unlink()
-    fork(tmp_path / "run", tmp_path / "fork")
+    copy_run(tmp_path / "run", tmp_path / "fork")
     assert weights(extend(tmp_path / "fork", 5)) == weights(long)
     assert fingerprint(tmp_path / "scratch") == before
 

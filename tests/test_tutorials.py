@@ -52,6 +52,17 @@ SMALL_SIZES = {
         "TRAINING_SIZE": [*TINY, "Runner.max_steps_per_episode = 150", "Runner.num_envs = 2"],
         "MEASURING_SIZE": MEASURING,
     },
+    "5_diagnosis": {
+        "SIZE": [
+            "Runner.num_iterations = 1",
+            "Runner.training_steps = 6000",
+            "Diagnosis.replicates = 2",
+            "Diagnosis.num_episodes = 8",
+            "Resources.cores_per_run = 1000",
+        ],
+        "APPLYING_SIZE": ["Runner.training_steps = 1500"],
+        "EPISODES": 3,
+    },
 }
 
 

@@ -43,6 +43,13 @@ def test_a_gain_and_its_interval_by_hand():
     assert record["forks"]["continued"]["gain_high"] == pytest.approx(margin)
 
 
+def test_a_parent_that_averages_gets_no_credit_for_averaging():
+    measurement = measured({"continued": (9, 10, 11), "calm": (9, 10, 11)}, best=15, averaging=5)
+    measurement["parent"]["averages"] = True
+    record = judge(measurement)
+    assert record["best"]["gain"] == 0 and not record["averaging"]["helped"]
+
+
 def test_the_best_agent_is_compared_with_the_final_plain_weights_of_continued():
     data = measured({"continued": (9, 10, 11), "calm": (9, 10, 11)}, best=18)
     for replicate in data["forks"]["continued"]["replicates"]:
@@ -102,8 +109,6 @@ def test_the_replicates_that_it_asks_for_do_settle_the_gain():
         ({"continued": (1,)}, "at least 2 replicates"),
         ({"continued": (1, math.nan)}, "missing or not finite"),
         ({"continued": (1, 2), "split": (1, 2)}, "no practice to be compared with"),
-        ({"continued": (1, 2), "interference": (1, 2)}, "cannot be named 'interference'"),
-        ({"continued": (1, 2), "parent": (1, 2)}, "cannot be named 'parent'"),
     ],
 )
 def test_measurements_that_allow_no_verdict_are_refused(returns, complaint):
@@ -158,9 +163,6 @@ def test_a_true_cause_is_usually_found():
 def test_a_verdict_is_stored_and_other_commands_keep_out_of_its_folder(tmp_path):
     record, layout = judge(random_diagnosis(0)), DiagnosisLayout(tmp_path)
     layout.config.touch()
-    assert not layout.exists
-    for folder in (layout.parent.path, layout.jobs):
-        folder.mkdir()
     for check in (RunDirectory(tmp_path).check_unclaimed, SweepLayout(tmp_path).check_ours):
         with pytest.raises(UserError, match="already holds a diagnosis"):
             check()

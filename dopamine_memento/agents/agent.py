@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import flax.linen as nn
 import jax
@@ -22,6 +22,7 @@ from dopamine_memento.messages import UserError, suggest
 from dopamine_memento.networks import torsos
 from dopamine_memento.networks.heads import Head, linear_head
 from dopamine_memento.networks.inputs import Inputs, Outputs
+from dopamine_memento.networks.wrappers import Wrapper, optimise
 from dopamine_memento.replay.compiling import compile_on_batch
 from dopamine_memento.replay.frames import look_up, mirror_of
 from dopamine_memento.replay.ring import StepLayout, StepRing
@@ -36,6 +37,7 @@ class RunSpec:
     seed: Sequence[int]
     has_context: bool = False
     skip_exploration: bool = False
+    wrappers: Sequence[type[Wrapper]] = ()  # Of the model, innermost first.
     debug: bool = False
     head: Head = linear_head
     loss_terms: Sequence[Callable[[], LossTerm]] = ()
@@ -66,7 +68,11 @@ class Agent(abc.ABC):
 
     def __post_init__(self) -> None:
         self.spec = self.run.spec
-        self.model = self.create_model()
+        self.model: Tree = self.create_model()
+        for wrap in self.run.wrappers:
+            self.model = wrap(self.model)
+        self.step_scale = 1.0  # Multiplies the optimiser's steps. It is read when they compile.
+        self.average: Tree = None  # Of the parameters. If there is one, evaluation uses it.
         self.optax_optimizer = self.create_optimizer()
         self.loss_terms: list[LossTerm] = []
         self.updates = 0
@@ -128,7 +134,11 @@ class Agent(abc.ABC):
                 f"create_agent.loss_terms would have no effect: {type(self).__name__}.update "
                 "does not call bind_terms."
             )
-        steps, state = self.optax_optimizer.update(gradients, weights.optimizer, weights.params)
+        steps, state = optimise(
+            self.model, self.optax_optimizer, gradients, weights.optimizer, weights.params
+        )
+        if self.step_scale != 1:
+            steps = optax.tree.scale(self.step_scale, steps)
         params = optax.apply_updates(weights.params, steps)
         return weights._replace(params=params, optimizer=state), gradients, extras
 
@@ -160,7 +170,7 @@ class Agent(abc.ABC):
         vars(self)["apply"] = context()(self.apply)
 
     def policy(self, seed: Sequence[int]) -> "FrozenPolicy":
-        return FrozenPolicy(self, devices.copy(self.weights.params), seed)
+        return FrozenPolicy(self, devices.copy(self.average or self.weights.params), seed)
 
     # Training, on the host. `ReplayAgent` and `RolloutAgent` provide these.
 
@@ -236,6 +246,16 @@ class Agent(abc.ABC):
         self.updates, self.rng.bit_generator.state = state["updates"], state["rng"]
         for term, saved in zip(self.loss_terms, state.get("terms", ()), strict=False):
             vars(term)["state"] = saved
+
+    def stores_like(self, other: Self) -> bool:
+        """Whether the other's checkpoint fits this agent's `experience` as it is."""
+        return self.experience_steps == other.experience_steps
+
+    def take_over(self, parent: Self, restore: Callable[["Agent"], None]) -> None:
+        """Goes on from a parent's checkpoint, which `restore` loads, with its own randomness."""
+        own = self.rng.bit_generator.state
+        restore(self)
+        self.rng.bit_generator.state = own
 
     def _training_outputs(self, inputs: Inputs) -> Outputs:
         """Also notes the extras that the next stored step takes with it."""

@@ -5,7 +5,7 @@ import bisect
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
 import gin
 import jax
@@ -153,8 +153,7 @@ class ReplayAgent(Agent):
             self._report_losses()
 
     def learn(self) -> None:
-        due = max(0, self.steps - self.min_replay_history) // self.update_period
-        while due - self.updates >= self._block and self.replay.can_sample:
+        while self._updates_due - self.updates >= self._block and self.replay.can_sample:
             self._report_losses()
             ids, importance = self.replay.sample(self._block)
             is_random = self.draws_noise or self.loss_terms
@@ -202,6 +201,33 @@ class ReplayAgent(Agent):
         self.steps, self._in_flight, self._unreported = state["steps"], None, state["unreported"]
         self.averages.set_state(state["averages"])
         self.replay.set_state(state["replay"])
+
+    def stores_like(self, other: Self) -> bool:
+        ours, theirs = (
+            (agent.experience_steps, agent.update_horizon, type(agent.replay.sampler))
+            for agent in (self, other)
+        )
+        return ours == theirs
+
+    def take_over(self, parent: Self, restore: Callable[[Agent], None]) -> None:
+        def refill(_: Agent) -> None:
+            parent.allocate()
+            restore(parent)
+            Agent.set_state(self, Agent.get_state(parent))
+            self.steps = parent.steps
+            for stored in parent.experience.read_again():
+                self.replay.add(*stored)
+
+        own = self.replay.sampler.rng.bit_generator.state
+        super().take_over(parent, restore if self.stores_like(parent) else refill)
+        self.replay.sampler.rng.bit_generator.state = own
+        cadences = {(x.min_replay_history, x.update_period, x._block) for x in (self, parent)}
+        if len(cadences) > 1:  # The parent's steps earn no updates at the new rate.
+            self.updates = self._updates_due // self._block * self._block
+
+    @property
+    def _updates_due(self) -> int:
+        return max(0, self.steps - self.min_replay_history) // self.update_period
 
     def _target_copies(self, updates: int) -> int:
         return (self.min_replay_history + updates * self.update_period) // self.target_update_period

@@ -4,7 +4,7 @@ import collections
 import contextlib
 import copy
 import dataclasses
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -40,10 +40,14 @@ class Config:
     def add(self, statements: Iterable[Statement], allow_unused_macros: bool = False) -> "Config":
         added = _resolve(statements, allow_unused_macros)
         checked = {key: check_value(key, value) for key, value in added.bindings.items()}
+        return self.merge(dataclasses.replace(added, bindings=checked))
+
+    def merge(self, later: "Config") -> "Config":
+        origins = {key: later.origins.get(key, Origin.BINDING) for key in later.bindings}
         return Config(
-            tuple(dict.fromkeys([*self.imports, *added.imports])),
-            {**self.bindings, **checked},
-            {**self.origins, **added.origins},
+            tuple(dict.fromkeys([*self.imports, *later.imports])),
+            {**self.bindings, **later.bindings},
+            {**self.origins, **origins},
         )
 
     def resuming(self, stored: "Config") -> "Config":
@@ -78,9 +82,12 @@ class Config:
             if (key.scope, key.configurable) == (scope, configurable)
         }
 
-    def without(self, *configurables: str) -> "Config":
-        kept = {k: v for k, v in self.bindings.items() if k.configurable not in configurables}
+    def filter(self, keeps: Callable[[Key], bool]) -> "Config":
+        kept = {key: value for key, value in self.bindings.items() if keeps(key)}
         return dataclasses.replace(self, bindings=kept)
+
+    def without(self, *configurables: str) -> "Config":
+        return self.filter(lambda key: key.configurable not in configurables)
 
     def binds(self, configurable: str) -> bool:
         return any(key.configurable == configurable for key in self.bindings)

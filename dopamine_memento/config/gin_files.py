@@ -21,10 +21,13 @@ from dopamine_memento.store import storage
 SHIPPED = storage.shipped_folder("gin", "configs")
 # Any command may open any run, so all gin names are registered before the first file is read.
 _REGISTERING_MODULES = (
+    "memento.forks",
     "memento.inheritance",
     "memento.stages",
     "interference.settings",
     "workflows.sweep.grid",
+    "workflows.diagnosis.settings",
+    "workflows.diagnosis.late_weights",
 )
 _WRITTEN_BY_GIN = "# Parameters for "  # As in a copy of a run's operative_config.gin.
 _GYMNASIUM_NAME = "create_gym_environment.environment_name"
@@ -122,6 +125,16 @@ def parse(files: Sequence[str | Path], bindings: Sequence[str]) -> Iterator[Stat
         yield from _parse_file(find(name))
     for text in _as_list(bindings):
         yield from parse_text(text.strip())
+
+
+def is_file_name(line: str) -> bool:
+    return line.lower().endswith(".gin")
+
+
+def parse_lines(lines: Sequence[str], beside: Path = Path()) -> list[Statement]:
+    """Each is a binding or the name of a gin file."""
+    texts = [f"include {line!r}" if is_file_name(line) else line.strip() for line in lines]
+    return [statement for text in texts for statement in parse_text(text, beside)]
 
 
 def import_named(files: Sequence[str | Path], bindings: Sequence[str]) -> None:

@@ -27,4 +27,6 @@ OF_ONE_RUN = (
     "create_gym_environment.environment_name",
     "Runner.seed",
     "Memento.parent_dir",
+    "Fork.parent_dir",
+    "Diagnosis.parent_dir",
 )

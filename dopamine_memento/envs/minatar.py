@@ -41,9 +41,10 @@ def _roll(array: np.ndarray, shift: int, axis: int) -> np.ndarray:
     return array.take(_rolled_indices(array.shape[axis], shift), axis)
 
 
-# The same results, without the general-purpose wrappers that take most of Space Invaders' time.
+# The same results, without the general-purpose code that takes most of Space Invaders' time.
+# The games sum only zeros and ones.
 _QUICK_NUMPY = types.ModuleType("numpy")
-vars(_QUICK_NUMPY).update(vars(np), roll=_roll, sum=np.ndarray.sum)
+vars(_QUICK_NUMPY).update(vars(np), roll=_roll, sum=np.count_nonzero)
 
 
 @functools.cache

@@ -23,7 +23,7 @@ _FLAGS: dict[str, tuple[Callable[..., object], object, str]] = {
     "groups": (flags.DEFINE_list, [], "Such as emulator,cts (default all but accelerator)."),
     "games": (flags.DEFINE_list, ["Breakout"], "Atari games, with commas (default Breakout)."),
     "seconds": (flags.DEFINE_float, 10, "Roughly how long to measure each rate (default 10)."),
-    "dry_run": (flags.DEFINE_bool, False, "Only list the runs, with their memory and disk."),
+    "dry_run": (flags.DEFINE_bool, False, "Only list the runs, with what they will need."),
     "ray_address": (flags.DEFINE_string, None, "Run on the Ray cluster at HOST:PORT, or 'auto'."),
     "output_dir": (flags.DEFINE_string, None, "Where to write (default BASE_DIR/rlds)."),
     "play_episodes": (flags.DEFINE_integer, None, "Play so many episodes, in place of the replay."),
@@ -62,6 +62,19 @@ def _experiment(values: flags.FlagValues) -> None:
     result = dopamine_memento.run_experiment(**_arguments(values))
     print(f"\n{summarize(result)}\n\nCurves: {result.layout.curves}")
     print(f"Report: {result.layout.path / PAGE}")
+
+
+def _diagnose(values: flags.FlagValues) -> None:
+    result = dopamine_memento.diagnose(**_arguments(values))
+    if not values.dry_run:
+        return print(f"\n{result}")
+    formats = {"frames": "{:,}".format, "minutes": "{:.1f}".format, "disk_gb": "{:.2f}".format}
+    print(result.to_string(index=False, formatters=formats))
+    print(
+        f"In all: {result['frames'].sum():,} frames, about {result['disk_gb'].sum():.2f} GB of "
+        f"disk, and about {result['minutes'].sum():.0f} minutes of training if the runs go one by "
+        "one. Forks run side by side where they can, and scoring takes extra time."
+    )
 
 
 def _evaluate(values: flags.FlagValues) -> None:
@@ -129,6 +142,11 @@ COMMANDS = {
         _GIN_FLAGS,
         _experiment,
     ),
+    "diagnose": Command(
+        "Finds out why an agent has stalled, and saves a better one.",
+        (*_GIN_FLAGS, "dry_run", "ray_address"),
+        _diagnose,
+    ),
     "evaluate": Command(
         "Scores a run's newest checkpoint, and records video.",
         (
@@ -147,12 +165,12 @@ COMMANDS = {
         "Measures how learning one part of a game changes the others.", _GIN_FLAGS, _interference
     ),
     "sweep": Command(
-        "Runs or resumes a grid of runs or experiments, here or on Ray.",
+        "Runs or resumes a grid of runs, experiments or diagnoses, here or on Ray.",
         (*_GIN_FLAGS, "dry_run", "ray_address"),
         _sweep,
     ),
     "report": Command(
-        "Writes report.html for a run, an experiment, a sweep or a folder of them.",
+        "Writes report.html for a run, an experiment, a diagnosis, a sweep or a folder of them.",
         ("base_dir", "baseline", "game_groups"),
         _report,
     ),

@@ -24,7 +24,7 @@ _EVALUATION_PARAMETERS = (
 )
 
 
-def check_changes(config: Config, stored: Config) -> None:
+def check_changes(config: Config, stored: Config, is_saved_policy: bool = False) -> None:
     # A user's own part that only training calls, such as a reward transform.
     training_only = {
         reference.configurable.selector
@@ -36,6 +36,8 @@ def check_changes(config: Config, stored: Config) -> None:
         is_free = key.parameter in _EVALUATION_PARAMETERS or (
             gin_files.may_shape_the_environment(key) and key.selector not in training_only
         )
+        # A run keeps its plain weights beside their average; a saved policy keeps one of the two.
+        is_free |= str(key) == "Remedies.average" and not (value or is_saved_policy)
         if not is_free and value != stored.bindings.get(key, ...):
             raise UserError(
                 f"{key} cannot be changed for an evaluation. The environment's bindings can, and "

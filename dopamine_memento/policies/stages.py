@@ -21,7 +21,7 @@ from dopamine_memento.training.runner import create_runner
 from dopamine_memento.training.setup import build_agent, create_game
 from dopamine_memento.training.stored_run import StoredRun
 
-_PARAMS = "agent.params."
+_PARAMS, _AVERAGE = "agent.params.", f"{weights.AVERAGE}."
 
 
 class Stage:
@@ -29,7 +29,7 @@ class Stage:
 
     def __init__(self, stored: Config, bindings: Sequence[str], record: State, path: Path) -> None:
         self.config = config = stored.extend([], bindings)
-        check_changes(config, stored)
+        check_changes(config, stored, is_saved_policy="spec" in record)
         self.number: int = record["number"]  # 0, or its place in a chain of Memento agents.
         self.iteration: int = record["iteration"]
         self.handover: float = record["handover"]
@@ -85,7 +85,7 @@ def load_stages(path: str | Path, iteration: int | None, bindings: Sequence[str]
         saved = _read_file(path)
         records = [(Config().add(gin_files.parse_stored(path, r["config"])), r) for r in saved]
     else:
-        records = _read_runs(runs_at(path), iteration)
+        records = _read_runs(runs_at(path), iteration, bindings)
     if iteration is not None and (path.is_file() or len(records) > 1):
         raise UserError(f"An iteration can be chosen only in a run, which {path} is not.")
     return [Stage(config, bindings, record, path) for config, record in records]
@@ -107,7 +107,9 @@ def _read_file(path: Path) -> list[State]:
     return records
 
 
-def _read_runs(runs: Sequence[StoredRun], iteration: int | None) -> list[tuple[Config, State]]:
+def _read_runs(
+    runs: Sequence[StoredRun], iteration: int | None, bindings: Sequence[str]
+) -> list[tuple[Config, State]]:
     records = []
     for run in runs:
         if iteration is None or len(runs) > 1:
@@ -118,11 +120,12 @@ def _read_runs(runs: Sequence[StoredRun], iteration: int | None) -> list[tuple[C
             newest, arrays = iteration, weights.read_arrays(run.directory.policy_path(iteration))
         else:
             raise UserError(f"No policy was kept at iteration {iteration}, only at {kept}.")
+        part = _AVERAGE if run.config().extend([], bindings).get("Remedies.average") else _PARAMS
         record = {
             "number": run.stage,
             "iteration": newest,
             "handover": handover_of(run.manifest["memento"]) if run.stage else -math.inf,
-            "params": {k.removeprefix(_PARAMS): v for k, v in arrays.items() if _PARAMS in k},
+            "params": {k.removeprefix(part): v for k, v in arrays.items() if k.startswith(part)},
         }
         records.append((run.config(), record))
     return records

@@ -7,7 +7,8 @@ import hashlib
 import math
 import weakref
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple
+from types import SimpleNamespace
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -178,6 +179,16 @@ class StepRing:
             extras=self.extras(ids),
             importance=np.ones(ids.shape, np.float32),
         )
+
+    def read_again(self) -> Iterator[tuple[Any, np.ndarray, State]]:
+        """The arguments of `add` for each row whose stacks are whole. The first begins episodes."""
+        rows = self.rows[self._prefix_length * bool(self.rows.start) :]
+        for number in rows:
+            row = self._records[self._slots(number)]
+            step = SimpleNamespace(**{field: row[field] for field in self._step_fields})
+            step.observation = self.frames.host[row["stack"]]
+            step.is_first = step.is_first | (number == rows.start)
+            yield step, row["learning_reward"], {x: row[f"extra_{x}"] for x in self.layout.extras}
 
     def row_buffers(self, rows: range) -> list[np.ndarray]:
         """All their records, then all their frames. `stored_steps.py` reads the same order."""

@@ -1,6 +1,7 @@
 """What one diagnosis's record showed, as a table and in plain words."""
 
 import math
+import statistics
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -80,7 +81,10 @@ def answer(record: State) -> list[str]:
         *paragraphs,
         f"The best agent, from the fork {best['fork']}{weights}, scores "
         f"{format_number(best['mean'])}: {_show(best)} over {CONTROL} at equal frames."
-        + (noise if best["gain_low"] < best["gain_high"] else ""),
+        + (noise if best["gain_low"] < best["gain_high"] else "")
+        + f" The parent scored {format_number(statistics.fmean(record['parent']['episodes']))}"
+        + " with its plain weights" * record["parent"].get("averages", False)
+        + ".",
     ]
 
 
@@ -113,12 +117,7 @@ def _what_would_settle(record: State) -> str:
 
 def remedies(record: State) -> list[Remedy]:
     """The gin lines of each cause, and those that made the best agent."""
-    found = [
-        Remedy(f"The remedy of {name}", fork["gin"])
-        if fork["gin"]
-        else Remedy(f"The remedy of {name} is to train for longer: raise Runner.num_iterations", [])
-        for name, fork in _named(record)
-    ]
+    found = [Remedy(f"The remedy of {name}", fork["gin"]) for name, fork in _named(record)]
     best = record["best"]
     lines = record["forks"][best["fork"]]["gin"] + [AVERAGE] * (best["weights"] == "averaged")
     if record["averaging"]["helped"]:

@@ -57,11 +57,22 @@ def _method(record: State) -> dict[str, str]:
     """What makes a cause more or less likely to be named, apart from the parent."""
     forks, frames = record["forks"], record["frames"]
     own = {name: " ".join(fork["gin"]) for name, fork in forks.items() if name not in CAUSES}
-    return {
-        "fork_share": f"{frames['fork'] / max(1, frames['parent']):.2g}",
-        "replicates": str(len(forks[CONTROL]["replicates"])),
-        "min_gain": f"{record['min_gain']:g}",
-    } | {f"fork {name}": lines for name, lines in own.items()}
+    # A split's hand-over differs from parent to parent, and the length from game to game.
+    lines = (
+        line.partition(" = ") for name in CAUSES for line in forks.get(name, {}).get("gin", ())
+    )
+    derived = ("Remedies.handover", "Runner.num_iterations")
+    tuning = {key: value for key, _, value in lines if value != "True" and key not in derived}
+    return (
+        tuning
+        | {
+            "num_episodes": str(len(forks[CONTROL]["replicates"][0]["plain"])),
+            "fork_share": f"{frames['fork'] / max(1, frames['parent']):.2g}",
+            "replicates": str(len(forks[CONTROL]["replicates"])),
+            "min_gain": f"{record['min_gain']:g}",
+        }
+        | {f"fork {name}": lines for name, lines in own.items()}
+    )
 
 
 def _share_a_parent(one: Diagnosed, other: Diagnosed) -> bool:

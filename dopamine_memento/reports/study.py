@@ -236,14 +236,8 @@ def _discover(root: Path) -> Iterator[Path]:
             continue
         visited.add(path.resolve())
         subfolders[:] = sorted(name for name in subfolders if not name.startswith("."))
-        if ExperimentLayout(path).exists or RunDirectory(path).exists:
+        if any(kind(path).exists for kind in (ExperimentLayout, RunDirectory, DiagnosisLayout)):
             subfolders.clear()
-            yield path
-        elif (diagnosis := DiagnosisLayout(path)).exists:
-            # Until it has forks, this may be a user's folder of runs with a diagnosis.gin.
-            is_sure = diagnosis.record.exists() or diagnosis.forks.exists()
-            others = [name for name in subfolders if name != diagnosis.parent.path.name]
-            subfolders[:] = [] if is_sure else others
             yield path
 
 

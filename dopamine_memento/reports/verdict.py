@@ -129,7 +129,12 @@ def judge(measured: State) -> State:
     _check(measured)
     forks, min_gain = measured["forks"], measured["min_gain"]
     late = _scores({name: [r["late"] for r in fork["replicates"]] for name, fork in forks.items()})
-    plain = _scores({name: [[r["plain"]] for r in f["replicates"]] for name, f in forks.items()})
+    plain, averaged = (
+        _scores({name: [[r[weights]] for r in f["replicates"]] for name, f in forks.items()})
+        for weights in ("plain", "averaged")
+    )
+    # What the user already has is no gain.
+    has_average = measured["parent"].get("averages", False)
     gains = {
         name: _over_parent(late[name], measured["parent"]["episodes"], late[CONTROL], forks)
         if fork["compared_with"] == PARENT
@@ -142,7 +147,7 @@ def judge(measured: State) -> State:
         | {
             "returns": late[name].returns,
             "plain_returns": plain[name].returns,
-            "averaged_returns": [float(np.mean(r["averaged"])) for r in fork["replicates"]],
+            "averaged_returns": averaged[name].returns,
         }
         | _judge_fork(gains[name], len(fork["replicates"]), tail, min_gain)
         for name, fork in forks.items()
@@ -153,15 +158,9 @@ def judge(measured: State) -> State:
         "forks": judged,
         "causes": list(dict.fromkeys(causes)),
         "confidence": 1 - 2 * tail,
-        "averaging": _judge_averaging(list(judged.values()), min_gain),
-        "best": _judge_best(measured["best"], plain[CONTROL]),
+        "averaging": _judge_averaging(list(judged.values()), math.inf if has_average else min_gain),
+        "best": _judge_best(measured["best"], (averaged if has_average else plain)[CONTROL]),
     }
-
-
-def check_fork_name(name: str) -> None:
-    """A user's fork is named among the causes, where it must not pass for one of the library's."""
-    if name not in CAUSES and name in (PARENT, *CAUSES.values()):
-        raise UserError(f"A fork cannot be named '{name}': a diagnosis uses that name itself.")
 
 
 def _check(measured: State) -> None:
@@ -171,7 +170,6 @@ def _check(measured: State) -> None:
     played = {"the parent": [measured["parent"]["episodes"]]}
     played["the best agent"] = [measured["best"]["episodes"]]
     for name, fork in forks.items():
-        check_fork_name(name)
         if fork["compared_with"] not in {PARENT, *forks} - {name}:
             raise UserError(f"The fork {name} has no {fork['compared_with']} to be compared with.")
         if len(fork["replicates"]) < 2:

@@ -4,7 +4,7 @@ import contextlib
 import fcntl
 import os
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import IO, TypeVar
 
@@ -23,8 +23,9 @@ from dopamine_memento.store.run_directory import RunDirectory, check_writable
 from dopamine_memento.store.weights import ARRAYS, arrange, read_arrays, save_weights
 
 # The one before the newest is there to fall back on.
-_KEPT = 2
+NUM_KEPT = 2
 _INDEX = "checkpoint.json"
+REMEDIES = "remedies"  # A part that a copy of a run may hold and no longer save.
 
 _Result = TypeVar("_Result")
 
@@ -68,6 +69,9 @@ class Checkpoint:
     def state(self, part: str) -> State:
         return storage.load_tree(self.path / f"{part}.npz")
 
+    def has(self, part: str) -> bool:
+        return (self.path / f"{part}.npz").exists()
+
     def open_segment(self, rows: range) -> contextlib.AbstractContextManager[ReadInto]:
         """One of `segments`, which must be read to its end."""
         name = segment_name(rows.start, rows.stop, self.segments[rows])
@@ -94,7 +98,7 @@ class Checkpoints:
         self._tag = new_tag(self._run_id or "")
         self._own_inventory = Inventory()
         self._segments: dict[range, str] = {}
-        self._parts = set(format_1.PARTS)
+        self._parts = {*format_1.PARTS, REMEDIES}
 
     def paths(self) -> list[Path]:
         """Oldest first."""
@@ -127,6 +131,26 @@ class Checkpoints:
         if damaged := {path.name for path in paths[paths.index(checkpoint.path) + 1 :]}:
             inventory.checkpoints = [name for name in inventory.checkpoints if name not in damaged]
             self._record(inventory)
+
+    def share(self, checkpoint: Checkpoint) -> None:
+        """Later saves build on hard links to another run's replay, which never changes.
+
+        Where no links can be made, the first save writes the whole replay, as ever.
+        """
+        ours, theirs = self._root / EXPERIENCE, checkpoint.path.parent / EXPERIENCE
+        # A linked folder may be the other run's own.
+        if storage.is_behind_link(ours / _INDEX, self._root.parent):
+            return
+        inventory, names = self._inventory(), _names_of(checkpoint.segments)
+        inventory.replay += names
+        self._record(inventory)
+        with contextlib.suppress(OSError):
+            ours.mkdir(parents=True, exist_ok=True)
+            for name in names:
+                if not (ours / name).exists():
+                    (ours / name).hardlink_to((theirs / name).resolve())
+            storage.sync(ours)
+            self._segments = dict(checkpoint.segments)
 
     def save(
         self,
@@ -193,7 +217,7 @@ class Checkpoints:
 
     def _prune(self, inventory: Inventory) -> None:
         paths = inventory.checkpoint_paths(self._root)
-        kept = [path for path in paths[:-_KEPT] if not self._remove(path)] + paths[-_KEPT:]
+        kept = [path for path in paths[:-NUM_KEPT] if not self._remove(path)] + paths[-NUM_KEPT:]
         for name in inventory.checkpoints:
             self._remove(_partial(self._root / name))
         inventory.checkpoints = [path.name for path in kept]
@@ -222,7 +246,7 @@ class Checkpoints:
         return True
 
 
-def _names_of(tags: Mapping[range, str]) -> Iterable[str]:
+def _names_of(tags: Mapping[range, str]) -> list[str]:
     return [segment_name(rows.start, rows.stop, tag) for rows, tag in tags.items()]
 
 

@@ -3,7 +3,6 @@
 import json
 import statistics
 import time
-import uuid
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -87,7 +86,7 @@ class Logs:
         directory.tensorboard.mkdir(exist_ok=True)
         # Without a suffix, a start within the same second would overwrite the earlier file.
         prefix = str(directory.tensorboard.absolute() / "events")
-        self._events = EventsWriter(prefix, f".{uuid.uuid4().hex[:8]}")
+        self._events = EventsWriter(prefix, f".{time.time_ns()}")
         # From this, TensorBoard too knows to drop what will be redone.
         self._write_event(iterations_done, session_log=SessionLog(status=SessionLog.START))
 

@@ -140,7 +140,8 @@ class _Averaging(_Gain):
 class _Parent(TypedDict):
     id: str
     steps: int
-    episodes: _Episodes
+    episodes: _Episodes  # With its plain weights.
+    averages: NotRequired[bool]
 
 
 class _Frames(TypedDict):

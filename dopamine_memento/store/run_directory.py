@@ -106,11 +106,20 @@ class RunDirectory:
     def logs(self) -> tuple[Path, ...]:
         return self.metrics, self.episodes, self.sampling
 
+    @property
+    def scores(self) -> Path:
+        """Those that a diagnosis has measured."""
+        return self.path / "diagnosis_scores.json"
+
+    @property
+    def late_weights(self) -> Path:
+        return self.path / "late_weights"
+
     def check_unclaimed(self) -> None:
         """Links to scratch space may come first, as nothing behind them is ever overwritten."""
         links = [p for p in (self.checkpoints, self.policies) if p.is_symlink() and p.is_dir()]
         own = [path for path in vars(self).values() if path not in (self.path, *links)]
-        check_unclaimed(self.path, [*own, *(layout(self.path).record for layout in _LAYOUTS)])
+        check_unclaimed(self.path, [*own, *records_in(self.path)])
 
     def read_manifest(self) -> State:
         if self.exists:
@@ -279,7 +288,7 @@ class DiagnosisLayout:
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path).expanduser()
         self.record = self.path / "diagnosis.json"
-        self.config = self.path / "diagnosis.gin"
+        self.config = self.path / "operative_diagnosis.gin"
         self.parent = RunDirectory(self.path / "parent")
         self.best = RunDirectory(self.path / "best")
         self.forks = self.path / "forks"
@@ -287,16 +296,7 @@ class DiagnosisLayout:
 
     @property
     def exists(self) -> bool:
-        if _is_ours(self.record, self.config, b"compared_with"):
-            return True
-        # A user may give the same name to a gin file of their own, so that alone is no sign.
-        return (
-            self.config.is_file()
-            and any(map(os.path.lexists, (self.parent.path, self.forks)))
-            and not RunDirectory(self.path).exists
-            and not ExperimentLayout(self.path).exists
-            and not SweepLayout(self.path).record.exists()
-        )
+        return self.config.is_file() or _is_ours(self.record, self.config, b"compared_with")
 
     def read_record(self) -> State:
         return records.read(self.record, records.DiagnosisRecord)
@@ -319,6 +319,11 @@ class DiagnosisLayout:
 _LAYOUTS = (ExperimentLayout, SweepLayout, DiagnosisLayout)
 
 
+def records_in(path: Path) -> list[Path]:
+    """Where an experiment, a sweep and a diagnosis there would have theirs."""
+    return [layout(path).record for layout in _LAYOUTS]
+
+
 def first_run(path: str | Path) -> Path:
     """The run at `path`, or the parent of the experiment or diagnosis there."""
     if (diagnosis := DiagnosisLayout(path)).exists:
@@ -330,5 +335,5 @@ def first_run(path: str | Path) -> Path:
 def runs_in(path: Path) -> list[RunDirectory]:
     """The run at `path`, or the runs of the experiment or diagnosis there."""
     if (diagnosis := DiagnosisLayout(path)).exists:
-        return diagnosis.runs()
+        return [*diagnosis.runs(), *[diagnosis.best] * diagnosis.best.exists]
     return [run for run in map(RunDirectory, [path, *sorted(path.iterdir())]) if run.exists]

@@ -13,6 +13,7 @@ from dopamine_memento.store import format_1, storage
 from dopamine_memento.store.run_directory import RunDirectory
 
 ARRAYS = "arrays.npz"
+AVERAGE = "average"  # The part that holds a running average, which a reader may leave unused.
 
 
 def by_name(tree: Tree) -> dict[str, Tree]:
@@ -62,23 +63,28 @@ def read_arrays(path: Path) -> dict[str, np.ndarray]:
         raise storage.DamagedFileError(path, "it holds no weights") from None
 
 
+def check_fit(arrays: dict[str, Tree], like: Tree, what: str, may_add: bool = False) -> None:
+    wanted = by_name(like)
+    needed = [name for name in arrays if not name.startswith(f"{AVERAGE}.")]
+    for name in [*needed, *([] if may_add else wanted)]:
+        there, here = (np.shape(x[name]) if name in x else "absent" for x in (arrays, wanted))
+        if there != here:
+            raise UserError(
+                f"{what} are of another network shape, agent or optimiser: "
+                f"{name} is {there} there and {here} here."
+            )
+
+
 def arrange(arrays: dict[str, np.ndarray], like: Tree, path: Path, may_add: bool = False) -> Tree:
     """Named arrays from `path` as a tree, which must have the structure and shapes of `like`.
 
     With `may_add`, what `like` has beyond the arrays keeps its values.
     """
-    wanted = by_name(like)
-    for name in [*arrays, *([] if may_add else wanted)]:
-        there, here = (np.shape(x[name]) if name in x else "absent" for x in (arrays, wanted))
-        if there != here:
-            raise UserError(
-                f"The weights in {path} are of another network shape, agent or optimiser: "
-                f"{name} is {there} there and {here} here."
-            )
+    check_fit(arrays, like, f"The weights in {path}", may_add)
     leaves = [
         (jnp if isinstance(leaf, jax.Array | jax.ShapeDtypeStruct) else np).array(
             arrays.get(name, leaf)
         )
-        for name, leaf in wanted.items()
+        for name, leaf in by_name(like).items()
     ]
     return jax.tree.unflatten(jax.tree.structure(like), leaves)

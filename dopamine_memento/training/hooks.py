@@ -6,6 +6,11 @@ from typing import Any
 from dopamine_memento.interfaces import Episode, State
 
 
+def part_of(number: int) -> str:
+    """The part of a checkpoint that holds the state of one of `Runner.hooks`."""
+    return f"hook_{number}"
+
+
 class Hook:
     """Subclass it, and list the class in `Runner.hooks`. Each method gets the run's `Training`.
 

@@ -11,7 +11,7 @@ import jax
 
 from dopamine_memento import devices
 from dopamine_memento.agents import create_agent
-from dopamine_memento.agents.agent import Agent, RunSpec
+from dopamine_memento.agents.agent import Agent, RunSpec, Weights
 from dopamine_memento.envs import checks, minatar, procgen, tasks  # noqa: F401 (gin names)
 from dopamine_memento.envs.gym import GymGame
 from dopamine_memento.envs.lane import LaneSettings
@@ -20,6 +20,8 @@ from dopamine_memento.interfaces import EnvSpec, Game, Tree
 from dopamine_memento.messages import UserError, ignore
 from dopamine_memento.rewards import cts, no_op  # noqa: F401 (gin names)
 from dopamine_memento.rewards.transforms import RewardChain
+from dopamine_memento.store.weights import AVERAGE
+from dopamine_memento.training.remedies import Remedies
 from dopamine_memento.training.runner import Runner, create_runner
 
 
@@ -53,7 +55,8 @@ def create_game(runner: Runner) -> Game:
 def build_agent(runner: Runner, spec: EnvSpec, stage: int, skip_exploration: bool = False) -> Agent:
     devices.enable_compilation_cache()
     seed, has_context = Stream.AGENT.seed(runner, stage), bool(runner.context_fn)
-    return create_agent(RunSpec(spec, runner.num_envs, seed, has_context, skip_exploration))
+    run = RunSpec(spec, runner.num_envs, seed, has_context, skip_exploration, Remedies().wrappers)
+    return create_agent(run)
 
 
 class Setup:
@@ -65,6 +68,7 @@ class Setup:
         self.check = runner.learning_check() if runner.learning_check else None
         if self.check and not runner.evaluation_steps:
             raise UserError("Runner.learning_check needs evaluation; see create_runner.schedule.")
+        self.remedies = Remedies()
         self.game = create_game(runner)
         spec, limit = self.game.spec, runner.max_steps_per_episode
         if limit > (spec.max_episode_steps or math.inf):
@@ -84,18 +88,19 @@ class Setup:
     @property
     def weights(self) -> Tree:
         """All that has been learned: what checkpoints save, and what a Memento agent inherits."""
-        return self._with_rewards(self.agent.weights)
+        return self._with_the_rest(self.agent.weights, self.agent.average)
 
     @weights.setter
     def weights(self, weights: Tree) -> None:
         self.agent.weights, self.rewards.weights = weights["agent"], weights["rewards"]
+        self.agent.average = weights[AVERAGE]
         if self.agent.reward_moments is not None:
             self.agent.reward_moments[:] = weights["reward_moments"]
 
     @property
     def weight_shapes(self) -> Tree:
         """The same, without initialising the network."""
-        return self._with_rewards(self.agent.weight_shapes)
+        return self._with_the_rest(self.agent.weight_shapes)
 
     def check_environment(self, launches: bool) -> None:
         """Tries what training will rely on; with `launches`, also what Memento will.
@@ -123,6 +128,10 @@ class Setup:
         lane, runner = dataclasses.replace(self.lane, **purpose), self.runner
         return EnvPool(lane, num_lanes, runner.num_workers, runner.worker_timeout_seconds)
 
-    def _with_rewards(self, agent: Tree) -> Tree:
-        moments = self.agent.reward_moments
-        return {"agent": agent, "rewards": self.rewards.weights, "reward_moments": moments}
+    def _with_the_rest(self, agent: Weights, average: Tree = None) -> Tree:
+        return {
+            "agent": agent,
+            "rewards": self.rewards.weights,
+            "reward_moments": self.agent.reward_moments,
+            AVERAGE: (average or agent.params) if self.remedies.average else None,
+        }

@@ -17,7 +17,7 @@ from dopamine_memento.messages import UserError
 from dopamine_memento.store import snapshots, storage
 from dopamine_memento.store.checkpoints import Checkpoint, Checkpoints
 from dopamine_memento.store.log_reading import read_metrics
-from dopamine_memento.store.run_directory import ExperimentLayout, RunDirectory
+from dopamine_memento.store.run_directory import DiagnosisLayout, ExperimentLayout, RunDirectory
 from dopamine_memento.training.progress import Progress
 from dopamine_memento.training.runner import Runner, create_runner
 from dopamine_memento.training.setup import Setup
@@ -29,7 +29,9 @@ def settings_of(config: Config) -> Runner:
 
 
 def config_at(directory: Path) -> Config:
-    """That of the run or the experiment in `directory`; an empty one if none has begun."""
+    """That of the run, experiment or diagnosis in `directory`; an empty one if none has begun."""
+    if (diagnosis := DiagnosisLayout(directory)).exists and diagnosis.config.exists():
+        return Config().add(gin_files.parse_stored(diagnosis.config.absolute()))
     experiment = ExperimentLayout(directory)
     run = experiment.stage(0) if experiment.exists else RunDirectory(directory)
     path = experiment.config if experiment.exists else run.config
@@ -71,6 +73,11 @@ class StoredRun:
     @property
     def stage(self) -> int:
         return self.manifest["memento"]["stage"] if self.manifest["memento"] else 0
+
+    @property
+    def steps_before(self) -> int:
+        """Those of a fork's parent."""
+        return (self.manifest.get("fork") or {}).get("parent_steps", 0)
 
     def config(self) -> Config:
         self.directory.read_settings()  # Refuses a file that has changed.

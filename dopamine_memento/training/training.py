@@ -11,6 +11,7 @@ from tqdm.auto import tqdm
 
 from dopamine_memento import devices
 from dopamine_memento.envs.lane import Starts
+from dopamine_memento.envs.pool import EnvPool
 from dopamine_memento.interfaces import Snapshot, State, Step
 from dopamine_memento.messages import UserError, say
 from dopamine_memento.store import logs
@@ -24,6 +25,8 @@ from dopamine_memento.training.loop import Rounds, profiled, train_rounds
 from dopamine_memento.training.progress import Progress
 from dopamine_memento.training.setup import Setup, Stream
 from dopamine_memento.training.stopping import stop_requests
+
+TakeOver = Callable[[EnvPool, Mapping[str, Hook], Checkpoints], None]
 
 
 def long_episodes_are_missing(step: Step, progress: Progress) -> bool:
@@ -54,8 +57,11 @@ class Training:
         directory: RunDirectory,
         hooks: Mapping[str, Hook],
         start_states: Sequence[Snapshot],
+        steps_before: int = 0,
     ) -> None:
         """`hooks` are by the name of their part of a checkpoint."""
+        self.steps_before = steps_before  # Those of a fork's parent.
+        self.last_step = steps_before + setup.runner.planned_steps
         self.agent = setup.agent
         self.directory = directory
         # Where the run's own episodes begin. `None` is the game's start.
@@ -67,18 +73,22 @@ class Training:
 
     @property
     def steps(self) -> int:
-        return self._progress.steps
+        return self.steps_before + self._progress.steps
 
     def create_rng(self) -> np.random.Generator:
         """A generator that depends on the seed and the step alone, and so survives a resume."""
         return np.random.default_rng(self._setup.seed(Stream.HOOKS, self.steps))
 
     def set_start_states(
-        self, states: Sequence[Snapshot | None], weights: Sequence[float] | None = None
+        self,
+        states: Sequence[Snapshot | None],
+        weights: Sequence[float] | None = None,
+        lanes: Sequence[int] | None = None,
     ) -> None:
         """Each later episode begins at a draw from `states`, in proportion to `weights`.
 
-        Those that begin outside `start_states` are logged, but count in no score.
+        Those that begin outside `start_states` are logged, but count in no score. If `lanes` are
+        given, the other lanes begin where the run's own episodes do.
         """
         shares = np.ones(len(states)) if weights is None else np.array(weights, float)
         if shares.shape != (len(states),) or not (0 < shares.sum() < np.inf and shares.min() >= 0):
@@ -87,12 +97,13 @@ class Training:
         added = [place for place, state in enumerate(states) if _identity(state) not in own]
         if added and not (self.envs.starts and self.envs.starts.added):
             self._setup.check_environment(launches=True)
-        self.envs.set_starts(Starts(list(states), (shares / shares.sum()).tolist(), added))
+        self.envs.set_starts(Starts(list(states), (shares / shares.sum()).tolist(), added, lanes))
 
-    def run(self, on_ready: Callable[[], None]) -> None:
+    def run(self, on_ready: Callable[[], None], take_over: TakeOver | None = None) -> None:
         """Trains to the configured end. On Ctrl-C or SIGTERM, saves and raises an interrupt.
 
-        `on_ready` is called once all that was stored has been read without fault.
+        `on_ready` is called once all that was stored has been read without fault. A fork without
+        a checkpoint of its own begins with `take_over`.
         """
         with contextlib.ExitStack() as resources:
             self.envs = resources.enter_context(self._setup.open_training_envs())
@@ -101,7 +112,9 @@ class Training:
             step = self.envs.restart(self._setup.seed(Stream.TRAINING_LANES), self._launch_states)
             if self._checkpoints.paths():
                 self._checkpoints.read_newest(self._restore)
-                say(f"Resuming at step {self.steps:,}.")
+                say(f"Resuming at step {self._progress.steps:,}.")
+            elif take_over:
+                take_over(self.envs, self._hooks, self._checkpoints)
             else:
                 self.agent.observe(step, np.zeros(self.envs.num_lanes))
             log = logs.Logs(self.directory, self._progress.iterations)
@@ -113,7 +126,7 @@ class Training:
             self._rounds = resources.enter_context(contextlib.closing(self._open_rounds()))
             self._is_asked_to_stop = resources.enter_context(stop_requests())
             self._bar = resources.enter_context(self._open_bar())
-            has_ended = self.steps == self._progress.first_step and self._ended_by()
+            has_ended = self._progress.steps == self._progress.first_step and self._ended_by()
             while not has_ended:
                 self._run_iteration(log)
                 if not (has_ended := self._ended_by()):

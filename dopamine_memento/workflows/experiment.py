@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -11,7 +10,6 @@ from dopamine_memento.config.gin_files import import_named
 from dopamine_memento.interfaces import Snapshot, State
 from dopamine_memento.interference.measure import measure_run
 from dopamine_memento.interference.settings import Interference
-from dopamine_memento.memento import forks
 from dopamine_memento.memento.inheritance import Memento
 from dopamine_memento.memento.relay import handover_of, play_relay
 from dopamine_memento.memento.stages import Experiment
@@ -19,7 +17,7 @@ from dopamine_memento.messages import UserError, say
 from dopamine_memento.reports.figures import experiment_curves
 from dopamine_memento.reports.page import PAGE, write_report
 from dopamine_memento.reports.results import ExperimentResult
-from dopamine_memento.store import storage
+from dopamine_memento.store import copies, storage
 from dopamine_memento.store.run_directory import (
     ExperimentLayout,
     RunDirectory,
@@ -173,7 +171,7 @@ def _train_stage(layout: ExperimentLayout, number: int, config: Config) -> None:
         ):
             _supersede(layout, [continued.path])
     if not continued.path.exists():
-        forks.fork(parent.directory.path, continued.path)
+        copies.copy_run(parent.directory.path, continued.path, copies.reopen)
     _train(continued, control)
 
 
@@ -196,11 +194,7 @@ def _version(run: StoredRun) -> tuple[str, int]:
 
 
 def _supersede(layout: ExperimentLayout, paths: Sequence[Path]) -> None:
-    """A run that no longer answers the experiment's question is kept aside."""
-    layout.superseded.mkdir(exist_ok=True)
-    aside = Path(tempfile.mkdtemp(prefix="", dir=layout.superseded))
-    for path in filter(Path.exists, paths):
-        path.rename(aside / path.name)
+    aside = copies.supersede(paths, layout.superseded)
     say(f"What {paths[-1].name} rests on has changed, so it starts anew; see {aside}.")
 
 

@@ -13,13 +13,17 @@ from dopamine_memento.config.gin_files import import_named
 from dopamine_memento.config.setting_kinds import RESUMABLE
 from dopamine_memento.interfaces import State
 from dopamine_memento.memento import plateaus
+from dopamine_memento.memento.forks import PARENT_DIR, Fork, Origin, open_parent
 from dopamine_memento.memento.inheritance import Inheritance, Memento, inherit
-from dopamine_memento.messages import say
+from dopamine_memento.messages import UserError, say
+from dopamine_memento.remedies.treatment import Treatment
 from dopamine_memento.replay.ring import rings_released
 from dopamine_memento.store import storage
+from dopamine_memento.store.checkpoints import REMEDIES
 from dopamine_memento.store.log_reading import read_metrics
 from dopamine_memento.store.run_directory import RunDirectory, locked, settings_in
 from dopamine_memento.store.weights import arrange, read_arrays
+from dopamine_memento.training.hooks import Hook, part_of
 from dopamine_memento.training.setup import Setup
 from dopamine_memento.training.stored_run import StoredRun
 from dopamine_memento.training.training import Training
@@ -32,12 +36,17 @@ def train(
     """Trains or resumes the run in `base_dir`, and returns its metrics, a row per iteration.
 
     Without gin files, an existing run goes on with its own configuration and the given bindings.
+    A new fork that names no agent likewise starts from its parent's configuration.
     """
     directory = RunDirectory(base_dir)
     with libraries_only(directory.exists):
         import_named(gin_files, gin_bindings)
         base = StoredRun(base_dir).config() if directory.exists and not gin_files else Config()
-        train_with(directory, base.extend(gin_files, gin_bindings))
+        config = base.extend(gin_files, gin_bindings)
+        if config.binds("Fork") and not config.get("create_agent.agent_name"):
+            base = open_parent(config.get(PARENT_DIR)).config()
+            config = base.extend(gin_files, gin_bindings)
+        train_with(directory, config)
         return pd.DataFrame(read_metrics(directory))
 
 
@@ -50,10 +59,14 @@ def train_with(directory: RunDirectory, config: Config) -> None:
         parent = memento.open_parent() if memento and not stored else None
         stage = getattr(parent, "stage", 0) + 1 if parent else stored.stage if stored else 0
         setup = (memento.create_setup(stage) if memento else Setup()).for_training()
+        origin = _origin_of_fork(config, setup, stored)
+        fork = origin.summary if origin else stored and stored.manifest.get("fork")
+        steps_before = fork["parent_steps"] if fork else 0
+        hooks = create_hooks(setup, steps_before)
         config.check_all_used()
         operative = config.operative()
         if not stored:
-            setup.check_environment(launches=bool(memento))
+            setup.check_environment(launches=bool(memento) or setup.remedies.practice)
         inheritance = inherit(memento, parent, setup) if memento and parent else None
         if stored:
             stored.check_same_run(operative)
@@ -71,7 +84,9 @@ def train_with(directory: RunDirectory, config: Config) -> None:
         else:
             start_states = inheritance.start_states if inheritance else []
         setup.agent.allocate()
-        manifest = _manifest(setup, operative, stored, inheritance)
+        manifest = _manifest(setup, operative, stored, inheritance) | (
+            {"fork": fork} if fork else {}
+        )
 
         def describe() -> None:
             storage.write_text(directory.config, operative.to_text())
@@ -87,10 +102,30 @@ def train_with(directory: RunDirectory, config: Config) -> None:
             if memento and memento.weights == "parent":
                 path = directory.inherited / "weights"
                 setup.weights = arrange(read_arrays(path), setup.weight_shapes, path)
-            hooks = {f"hook_{number}": hook for number, hook in enumerate(setup.hooks)}
-            hooks[plateaus.CHECKPOINT_PART] = plateaus.PlateauKeeper()
-            Training(setup, directory, hooks, start_states).run(on_ready=describe)
+            training = Training(setup, directory, hooks, start_states, steps_before)
+            training.run(describe, origin.restore if origin else None)
             directory.write_manifest(manifest, finished=True)
+
+
+def create_hooks(setup: Setup, steps_before: int = 0) -> dict[str, Hook]:
+    """By the name of their part of a checkpoint. Refuses a remedy that cannot apply."""
+    hooks = {part_of(number): hook for number, hook in enumerate(setup.hooks)}
+    hooks[plateaus.CHECKPOINT_PART] = keeper = plateaus.PlateauKeeper()
+    if setup.remedies.chosen:
+        hooks[REMEDIES] = Treatment(setup, keeper, steps_before)
+    return hooks
+
+
+def _origin_of_fork(config: Config, setup: Setup, stored: StoredRun | None) -> Origin | None:
+    """A fork needs its parent only until it has a checkpoint of its own."""
+    if not config.binds("Fork"):
+        return None
+    if config.binds("Memento"):
+        raise UserError("A run is either a fork or a Memento run: bind only one parent_dir.")
+    path = Fork().parent_dir
+    return (
+        None if stored and stored.checkpoints.paths() else Origin(open_parent(path), config, setup)
+    )
 
 
 def _open_if_begun(directory: RunDirectory) -> StoredRun | None:
@@ -140,7 +175,9 @@ def _announce(directory: RunDirectory, manifest: State, setup: Setup) -> None:
     ):
         say(f"Runner.step_budget will end this run early, at {settings.step_budget:,} steps.")
     steps, bindings = setup.agent.first_update
-    if steps > settings.total_steps:
+    if fork := manifest.get("fork"):
+        say(f"This fork goes on from its parent's step {fork['parent_steps']:,}.")
+    elif steps > settings.total_steps:
         say(
             f"This run's {settings.total_steps:,} steps will teach the agent nothing: its first "
             f"update needs {steps:,}. Lower {bindings}, or raise Runner.num_iterations."

@@ -1,4 +1,4 @@
-"""The process of one run of a sweep. `job.py` runs this as a module."""
+"""The process of one job of a sweep or a diagnosis. `job.py` runs this as a module."""
 
 import os
 import platform
@@ -6,10 +6,10 @@ import signal
 import sys
 import threading
 
-from dopamine_memento.config.configuration import Config
 from dopamine_memento.messages import exit_plainly, say
 from dopamine_memento.store import storage
 from dopamine_memento.store.run_directory import (
+    DiagnosisLayout,
     ExperimentLayout,
     RunDirectory,
     SweepLayout,
@@ -17,7 +17,10 @@ from dopamine_memento.store.run_directory import (
     runs_in,
 )
 from dopamine_memento.training.stored_run import StoredRun
+from dopamine_memento.workflows.diagnosis.diagnose import diagnose_with
+from dopamine_memento.workflows.diagnosis.jobs import BY_COMMAND
 from dopamine_memento.workflows.experiment import run_experiment_with
+from dopamine_memento.workflows.sweep.grid import read_job
 from dopamine_memento.workflows.train import train_with
 
 # An earlier attempt, whose sweep has died, may still be saving.
@@ -37,14 +40,17 @@ def _main(base_dir: str, name: str, command: str, drop_replay: str, digest: str)
     directory = layout.path / name
     with locked(directory, _LOCK_WAIT_SECONDS):
         layout.receipt(name).unlink(missing_ok=True)
-    config = Config().extend([layout.config(name)])
-    config = config.resuming(config)  # The sweep has checked it, knowing who bound what.
-    if RunDirectory(directory).config.exists():
-        StoredRun(directory).check_not_longer_than(config)
+    config = read_job(layout, name)
     if command == "train":
+        if RunDirectory(directory).config.exists():
+            StoredRun(directory).check_not_longer_than(config)
         train_with(RunDirectory(directory), config)
-    else:
+    elif command == "experiment":
         run_experiment_with(ExperimentLayout(directory), config)
+    elif command == "diagnose":
+        diagnose_with(DiagnosisLayout(directory), config)
+    else:
+        BY_COMMAND[command](RunDirectory(directory), config)
     with locked(directory):
         for finished in runs_in(directory) if int(drop_replay) else ():
             finished.drop_replay()

@@ -34,6 +34,11 @@ class Place(NamedTuple):
     variables: list[dict[str, str]]
 
 
+def failure_of(result: Future[str | None]) -> str | None:
+    error = result.exception()
+    return f"{type(error).__name__}: {error}" if error else result.result()
+
+
 def share_out(
     num_runs: int,
     run_bytes: Callable[[int], float],

@@ -19,6 +19,7 @@ from dopamine_memento.config.gin_files import Binding, Macro, Statement
 from dopamine_memento.envs.games import ATARI_GAMES, PROCGEN_GAMES
 from dopamine_memento.interfaces import Count, CountOrZero
 from dopamine_memento.messages import UserError
+from dopamine_memento.store.run_directory import SweepLayout
 
 _MAX_RUNS = 20_000
 _MAX_LABEL = 40
@@ -49,12 +50,12 @@ class Sweep:
     """What a sweep does at each point of its grid. An axis's group may bind these too.
 
     Args:
-        command: Whether each point trains one agent or runs a whole experiment.
+        command: Whether each point trains one agent, or runs a whole experiment or diagnosis.
         drop_replay: Whether a run's replay is deleted once it has finished. The run can then be
             evaluated and be a parent, but cannot be trained further.
     """
 
-    command: Literal["train", "experiment"] = "train"
+    command: Literal["train", "experiment", "diagnose"] = "train"
     drop_replay: bool = False
 
 
@@ -133,6 +134,11 @@ def expand(files: Sequence[str | Path], bindings: Sequence[str]) -> Grid:
     return Grid(points, Resources(**settings.arguments("Resources")))
 
 
+def read_job(layout: SweepLayout, name: str) -> Config:
+    config = Config().extend([layout.config(name)])
+    return config.resuming(config)  # It was checked before, with knowledge of who bound what.
+
+
 def _configures_the_grid(statement: Statement) -> bool:
     return isinstance(statement, Binding) and statement.key.configurable in ("Axis", "Resources")
 
@@ -149,18 +155,13 @@ def _options(name: str, settings: Config, mention: Statement) -> Iterator[_Optio
     elif axis.groups and not (axis.binding or values):
         assert isinstance(mention, Binding)
         for group, lines in axis.groups.items():
-            included = [f"include {line!r}" if _is_file(line) else line.strip() for line in lines]
-            parsed = [s for line in included for s in gin_files.parse_text(line, mention.beside)]
+            parsed = gin_files.parse_lines(lines, mention.beside)
             if any(map(_configures_the_grid, parsed)):
                 raise UserError(f"The group {group!r} of {name}/Axis binds an Axis or Resources.")
-            direct = gin_files.parse([], [line for line in lines if not _is_file(line)])
+            direct = gin_files.parse([], [x for x in lines if not gin_files.is_file_name(x)])
             yield _Option(group, _label(group), parsed, list(direct))
     else:
         raise UserError(f"{name}/Axis needs either a binding and values, or groups.")
-
-
-def _is_file(line: str) -> bool:
-    return line.lower().endswith(".gin")
 
 
 def _label(value: Any) -> str:

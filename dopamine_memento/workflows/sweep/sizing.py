@@ -18,10 +18,12 @@ from dopamine_memento.config.configuration import Config
 from dopamine_memento.config.setting_kinds import OF_ONE_RUN
 from dopamine_memento.interfaces import Game
 from dopamine_memento.machine import child_environment
+from dopamine_memento.memento.forks import Fork
 from dopamine_memento.memento.inheritance import Memento
 from dopamine_memento.messages import UserError, cause_in, exit_plainly
 from dopamine_memento.training.runner import create_runner
 from dopamine_memento.training.setup import Setup, create_game
+from dopamine_memento.workflows.diagnosis.plan import plan_diagnosis
 from dopamine_memento.workflows.experiment import plan_experiment
 from dopamine_memento.workflows.sweep import memory
 from dopamine_memento.workflows.sweep.grid import Point
@@ -65,9 +67,15 @@ def variant_of(command: str, config: Config) -> str:
 def build(command: str, config: Config) -> tuple[Setup, list[Config]]:
     """The first stage's parts, and all stages. Raises `UserError` if the command would."""
     stages = plan_experiment(config).stages if command == "experiment" else [config]
+    if command == "diagnose":
+        plan = plan_diagnosis(config)
+        forks = [trial.config for trial in plan.trials.values()] * plan.settings.replicates
+        stages = [plan.parent, *forks]
     with stages[0].active():
         setup = Memento().create_setup() if stages[0].binds("Memento") else Setup()
         setup.for_training()
+        if stages[0].binds("Fork"):
+            Fork()
         stages[0].check_all_used()
         return setup, [stages[0].operative(), *stages[1:]]
 
@@ -75,13 +83,14 @@ def build(command: str, config: Config) -> tuple[Setup, list[Config]]:
 def _size_up(command: str, config: Config, estimator: memory.Estimator) -> Needs:
     """With the replay's size before it is compressed."""
     setup, stages = build(command, config)
-    num_runs = 2 * len(stages) - 1  # Each Memento stage has a continued parent.
+    # Each Memento stage has a continued parent.
+    num_runs = 2 * len(stages) - 1 if command == "experiment" else len(stages)
     with stages[0].active():
         weights, replay = 2 * memory.weight_bytes(setup), memory.experience_bytes(setup)
         return Needs(estimator.estimate(setup, stages[0]), num_runs * weights, num_runs * replay)
 
 
-def _compressed_share(game: Game) -> float:
+def compressed_share(game: Game) -> float:
     """Of random play's frames, shuffled, since neighbours in replay come from other lanes."""
     rng = np.random.default_rng(0)
     emulator = game.open(rng)
@@ -107,7 +116,7 @@ def _estimate(runs: Sequence[tuple[str, str, str, dict[str, str]]]) -> Iterator[
                 variants[variant] = _size_up(command, config, estimator)
             if (game := memory.environment_of(config)) not in shares:
                 with config.active():
-                    shares[game] = _compressed_share(create_game(create_runner()))
+                    shares[game] = compressed_share(create_game(create_runner()))
         except UserError as error:
             raise UserError(f"{name}: {error}") from None
         sizes, weights, replay = variants[variant]

@@ -132,8 +132,7 @@ def _follow(
                 raise KeyboardInterrupt
             for result in futures.wait(left, _REFRESH_SECONDS, futures.FIRST_COMPLETED).done:
                 job, _ = left.pop(result)
-                error = result.exception()
-                if cause := f"{type(error).__name__}: {error}" if error else result.result():
+                if cause := executors.failure_of(result):
                     failures[job.name] = cause.splitlines()[0]
                 ending = f"failed: {failures[job.name]}" if cause else "finished."
                 console.print(
