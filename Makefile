@@ -1,5 +1,5 @@
-# Each target sets up what it needs in .venv. Choose the interpreter with `make PYTHON=python3.12`.
-PYTHON ?= python3
+# Each target sets up what it needs in .venv. Choose the interpreter with `make PYTHON=python3.13`.
+PYTHON ?= python$(shell cat .python-version)
 BIN := .venv/bin
 
 .PHONY: demo test lint
@@ -8,7 +8,7 @@ demo: .venv/has-core
 	$(BIN)/dopamine-memento experiment --base_dir=runs/demo --gin_files=demo.gin
 
 test: .venv/has-test
-	tests/with_qt.sh .venv $(BIN)/python -m pytest -q -n 2 --dist=loadgroup
+	$(BIN)/python -m pytest -q -n 2 --dist=loadgroup
 
 lint: .venv/has-lint
 	$(BIN)/ruff check .

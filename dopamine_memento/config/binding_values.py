@@ -7,11 +7,10 @@ import inspect
 import types
 import typing
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, get_protocol_members, is_protocol
 
 import pydantic
 from gin import config as gin_config
-from typing_extensions import get_protocol_members, is_protocol
 
 from dopamine_memento.config import gin_files
 from dopamine_memento.config.gin_files import Key

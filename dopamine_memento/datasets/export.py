@@ -26,7 +26,7 @@ from dopamine_memento.training.stored_run import StoredRun
 _OWN_FILES = {METADATA, INFO, "features.json"}
 _SCRATCH = ".export"
 
-_Steps = Generator[Step, None, None]
+_Steps = Generator[Step]
 
 
 def export_dataset(

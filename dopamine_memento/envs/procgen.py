@@ -31,11 +31,8 @@ def _envpool() -> Any:
         envpool = importlib.import_module("envpool")
         envpool.make_spec("CoinrunEasy-v0")
     except ImportError as error:
-        if "Qt" in str(error):
-            remedy = "Qt 5. Install it with `apt-get install --no-install-recommends libqt5gui5`"
-        else:
-            remedy = "envpool. In this project's folder, run `pip install '.[procgen]'`"
-        raise UserError(f"Procgen needs {remedy}. ({error})") from None
+        remedy = "In this project's folder, run `pip install '.[procgen]'`"
+        raise UserError(f"Procgen needs envpool. {remedy}. ({error})") from None
     finally:
         if hide_jax:
             del sys.modules["jax"]

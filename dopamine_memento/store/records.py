@@ -2,11 +2,10 @@
 
 import functools
 from pathlib import Path
-from typing import Annotated, Any, Literal, NotRequired
+from typing import Annotated, Any, Literal, NotRequired, TypedDict
 
 import pydantic
 from annotated_types import Interval, Len
-from typing_extensions import TypedDict
 
 from dopamine_memento.interfaces import State
 from dopamine_memento.store import storage

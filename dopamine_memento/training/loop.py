@@ -13,7 +13,7 @@ from dopamine_memento.interfaces import Episode
 from dopamine_memento.messages import say
 from dopamine_memento.rewards.transforms import RewardChain
 
-Rounds = Generator[tuple[int, list[Episode]], None, None]
+Rounds = Generator[tuple[int, list[Episode]]]
 
 
 def train_rounds(envs: EnvPool, agent: Agent, rewards: RewardChain) -> Rounds:

@@ -24,7 +24,7 @@ class VideoRecorder:
     def __init__(self, envs: EnvPool, path: Path) -> None:
         self._envs = envs
         self._path = path.absolute()  # So that ffmpeg cannot take it for an option or a URL.
-        self._writer: Generator[None, Any, None] | None = None
+        self._writer: Generator[None, Any] | None = None
         self._finished = False
 
     def __call__(self, step: Step, episodes: Sequence[Episode]) -> None:

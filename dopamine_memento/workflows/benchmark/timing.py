@@ -5,9 +5,7 @@ import pickle
 import sys
 import time
 from collections.abc import Callable, Iterator
-from typing import NamedTuple, TypeVar
-
-T = TypeVar("T")
+from typing import NamedTuple
 
 
 class Row(NamedTuple):
@@ -44,7 +42,7 @@ def rate(work: Callable[[], float], seconds: float) -> float:
     return done / elapsed
 
 
-def timed(work: Callable[..., T], *arguments: object, **options: object) -> tuple[T, float]:
+def timed[T](work: Callable[..., T], *arguments: object, **options: object) -> tuple[T, float]:
     """What the call returns, and how many seconds it takes."""
     began = time.perf_counter()
     return work(*arguments, **options), time.perf_counter() - began

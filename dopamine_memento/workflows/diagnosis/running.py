@@ -82,7 +82,7 @@ class Workforce:
 
     def _outcomes(
         self, jobs: Sequence[Job], left: Sequence[Job]
-    ) -> Generator[tuple[Job, str | None], None, None]:
+    ) -> Generator[tuple[Job, str | None]]:
         if not (left and self._memory):
             yield from ((job, _run_here(job)) for job in left)
             return
