@@ -8,6 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 
@@ -116,7 +117,7 @@ def test_best_is_the_highest_scorer_and_is_scored_on_other_episodes(diagnosed):
         path / f"forks/{best['fork']}_{best['replicate']}", gin_bindings=weights
     )
     ours, theirs = (policy.stages[0].params for policy in (dm.load_policy(path / "best"), source))
-    np.testing.assert_equal(ours, theirs)
+    jax.tree.map(np.testing.assert_array_equal, ours, theirs)
 
 
 @shares_a_diagnosis

@@ -1,3 +1,5 @@
+import functools
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -8,7 +10,9 @@ from dopamine_memento import devices
 from dopamine_memento.config.configuration import Config
 from dopamine_memento.networks import torsos
 from dopamine_memento.networks.convolutions import max_pool
+from dopamine_memento.networks.inputs import Inputs
 from dopamine_memento.training.setup import Setup
+from tests.helpers import SMALL_RAINBOW
 
 
 def online_params(gin_file, *bindings):
@@ -40,6 +44,19 @@ def test_twice_the_width_is_about_twice_the_parameters():
     assert ratio == pytest.approx(2, abs=0.05)
 
 
+def test_bfloat16_rounds_the_torso_and_keeps_parameters_and_outputs_in_float32():
+    agents = []
+    for on in (False, True):
+        with Config().extend(SMALL_RAINBOW, [f"create_torso.bfloat16 = {on}"]).active():
+            agents.append(Setup().agent)
+    frames = np.random.default_rng(0).integers(256, size=(4, 4, 84, 84), dtype=np.uint8)
+    params = agents[1].weights.params
+    exact, rounded = (agent.outputs_for(params, Inputs(frames)) for agent in agents)
+    leaves = jax.tree.leaves([params, rounded.features, rounded.q_values])
+    assert {leaf.dtype for leaf in leaves} == {np.dtype("float32")}
+    assert 1e-4 < np.abs(rounded.features - exact.features).max() / exact.features.max() < 0.03
+
+
 def test_stacks_become_channels_with_the_newest_last():
     stacks = np.random.default_rng(0).integers(256, size=(2, 3, 5, 4, 3), dtype=np.uint8)
     colour = np.concatenate(list(stacks.swapaxes(0, 1)), axis=-1) / 255
@@ -49,11 +66,16 @@ def test_stacks_become_channels_with_the_newest_last():
 
 @pytest.mark.parametrize("accelerator", [False, True])
 @pytest.mark.parametrize(
-    ("torso", "strides"), [(torsos.NatureTorso, (4, 2, 1)), (torsos.SmallTorso, (5, 5))]
+    ("torso", "strides", "padding"),
+    [
+        (torsos.NatureTorso, (4, 2, 1), "SAME"),
+        (functools.partial(torsos.NatureTorso, padding="VALID"), (4, 2, 1), "VALID"),
+        (torsos.SmallTorso, (5, 5), "SAME"),
+    ],
 )
 @pytest.mark.parametrize("size", [(84, 84), (37, 50)])
 def test_every_layer_variant_computes_plain_convolutions(
-    torso, strides, accelerator, size, monkeypatch
+    torso, strides, padding, accelerator, size, monkeypatch
 ):
     monkeypatch.setattr(devices, "on_accelerator", lambda: accelerator)
     images = jax.random.uniform(jax.random.key(0), (17, *size, 4))
@@ -64,7 +86,7 @@ def test_every_layer_variant_computes_plain_convolutions(
         for number, stride in enumerate(strides):
             layer, layout = params[f"Conv_{number}"], ("NHWC", "HWIO", "NHWC")
             x = jax.lax.conv_general_dilated(
-                x, layer["kernel"], (stride, stride), "SAME", dimension_numbers=layout
+                x, layer["kernel"], (stride, stride), padding, dimension_numbers=layout
             )
             x = jax.nn.relu(x + layer["bias"])
         return jax.nn.relu(x.reshape(17, -1) @ params["Dense_0"]["kernel"])

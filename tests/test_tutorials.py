@@ -56,6 +56,7 @@ SMALL_SIZES = {
         "SIZE": [
             "Runner.num_iterations = 1",
             "Runner.training_steps = 6000",
+            "Diagnosis.fork_share = 0.4",
             "Diagnosis.replicates = 2",
             "Diagnosis.num_episodes = 8",
             "Resources.cores_per_run = 1000",
@@ -80,7 +81,7 @@ def test_a_notebook_runs_from_the_wheel_and_its_cells_can_run_twice(path, site, 
     # If another test has imported envpool, that has chosen a backend that shows no plots.
     client.execute(env=os.environ | {"PYTHONPATH": str(site), "MPLBACKEND": ""})
     shown = [output.get("data", {}) for cell in cells for output in cell.outputs]
-    assert any("image/png" in data for data in shown)
+    assert any("image/png" in data or "image/png" in data.get("text/html", "") for data in shown)
     assert any("data:video/mp4;base64" in data.get("text/html", "") for data in shown)
 
 
@@ -90,7 +91,7 @@ def run_install_cell(path, installed, monkeypatch, pip=lambda: 0):
     packages = [SimpleNamespace(name=name, version="2.1.3") for name in installed]
     shell, run = mock.Mock(), mock.Mock(side_effect=lambda *_, **__: mock.Mock(returncode=pip()))
     with monkeypatch.context() as patch:
-        patch.setattr(importlib.util, "find_spec", lambda name: name == "envpool")
+        patch.setattr(importlib.util, "find_spec", lambda name: name in ("envpool", "minatar"))
         patch.setattr(importlib.metadata, "distributions", lambda: packages)
         patch.setattr(subprocess, "run", run)
         exec(cell.source, {"get_ipython": lambda: shell})

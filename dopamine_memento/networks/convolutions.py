@@ -23,7 +23,7 @@ def convolve_patches(
     span, rows, columns = size // stride, x.shape[1] // stride, x.shape[2] // stride
     height, width = rows - span + 1, columns - span + 1
     # Runs of `stride` pixels. Joining slices of them is five times faster than a transpose.
-    runs = x.reshape(len(x), rows, stride, columns, -1)
+    runs = x[:, : rows * stride, : columns * stride].reshape(len(x), rows, stride, columns, -1)
     slices = [
         runs[:, i : i + height, row, j : j + width]
         for i in range(span)

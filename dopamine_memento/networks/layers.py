@@ -65,11 +65,12 @@ def linear(
     noise: jax.Array | None,
     name: str | None = None,
     precision: str | None = None,
+    dtype: Any = None,
 ) -> Layer:
     """A dense layer of the calling module, which is noisy unless `noise_scale` is 0."""
     if noise_scale:
         return functools.partial(NoisyDense(units, noise_scale, precision, name=name), noise=noise)
-    return nn.Dense(units, kernel_init=kernel_init, precision=precision, name=name)
+    return nn.Dense(units, dtype=dtype, kernel_init=kernel_init, precision=precision, name=name)
 
 
 class _MemoryStep(nn.Module):

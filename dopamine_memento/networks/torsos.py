@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import flax.linen as nn
 import gin
@@ -40,7 +40,7 @@ def to_input(stacks: jax.Array) -> jax.Array:
 
 
 class Torso(nn.Module):
-    """A subclass's `encode`, then a dense layer. `create_torso` sets the first five fields.
+    """A subclass's `encode`, then a dense layer. `create_torso` sets the first six fields.
 
     Dropout applies only in a call that is given a `dropout` random stream.
     """
@@ -50,6 +50,7 @@ class Torso(nn.Module):
     dropout: float = 0.0
     noise_scale: float = 0.0  # Of the dense layer.
     layer_norm: bool = False
+    compute_dtype: Any = None  # Of its own layers, whose parameters stay float32.
     dense_units: Count = 256
 
     def encode(self, x: jax.Array) -> jax.Array:
@@ -61,8 +62,9 @@ class Torso(nn.Module):
     ) -> jax.Array:
         """Vectors in `joined`, such as the previous action, join before and after the layer."""
         x = jnp.concatenate([self.encode(x).reshape(len(x), -1), *joined], axis=-1)
-        layer = linear(self.final_units(), self.kernel_init, self.noise_scale, noise)
-        x = self.drop(self.activation()(layer(x)))
+        units, dtype = self.final_units(), self.compute_dtype
+        layer = linear(units, self.kernel_init, self.noise_scale, noise, dtype=dtype)
+        x = self.drop(self.activation()(layer(x).astype(jnp.float32)))
         return jnp.concatenate([x, *joined], axis=-1)
 
     def final_units(self) -> int:
@@ -81,11 +83,20 @@ class Torso(nn.Module):
     def widen(self, units: int) -> int:
         return math.ceil(units * self.width)
 
-    def conv(self, filters: int, size: int, stride: int = 1, as_patches: bool = False) -> nn.Conv:
+    def conv(
+        self,
+        filters: int,
+        size: int,
+        stride: int = 1,
+        as_patches: bool = False,
+        padding: str = "SAME",
+    ) -> nn.Conv:
         return nn.Conv(
             self.widen(filters),
             (size, size),
             stride,
+            padding,
+            dtype=self.compute_dtype,
             kernel_init=self.kernel_init,
             conv_general_dilated=convolve_patches if as_patches else None,
         )
@@ -104,11 +115,11 @@ class Torso(nn.Module):
             )
 
     def dense(self, x: jax.Array, units: int) -> jax.Array:
-        layer = nn.Dense(units, kernel_init=self.kernel_init)
+        layer = nn.Dense(units, dtype=self.compute_dtype, kernel_init=self.kernel_init)
         return self.activation()(layer(x.reshape(len(x), -1)))
 
 
-@gin.configurable(allowlist=["width", "layer_norm"])
+@gin.configurable(allowlist=["width", "layer_norm", "bfloat16"])
 def create_torso(
     network: TorsoFactory,
     kernel_init: Initializer,
@@ -117,19 +128,23 @@ def create_torso(
     noise_scale: float = 0.0,
     width: Positive = 1,
     layer_norm: bool = False,
+    bfloat16: bool = False,
 ) -> nn.Module:
     """Builds an agent's `network`.
 
     Args:
         width: Multiplies the filters of each convolution, or the units of an MLP.
         layer_norm: Whether a layer norm comes before each ReLU.
+        bfloat16: Whether the torso's layers compute in bfloat16. Parameters, heads, losses and the
+            optimiser stay in float32.
     """
     torso = network()
     if isinstance(torso, Torso):
         chosen: dict[str, Any] = {"width": width, "dropout": dropout, "noise_scale": noise_scale}
         chosen["layer_norm"] = layer_norm or torso.layer_norm
+        chosen["compute_dtype"] = jnp.bfloat16 if bfloat16 else None
         return torso.clone(kernel_init=kernel_init, **chosen)
-    if width != 1 or layer_norm or dropout or joins_inputs or noise_scale:
+    if width != 1 or layer_norm or bfloat16 or dropout or joins_inputs or noise_scale:
         raise UserError(
             "create_torso's bindings, AuxiliaryPhase.dropout, PPOAgent.previous_action and "
             f"noise_scale need a subclass of Torso, which {type(torso).__name__} is not."
@@ -143,6 +158,7 @@ _SET_BY_THE_AGENT = [
     "dropout",
     "noise_scale",
     "layer_norm",
+    "compute_dtype",
     "name",
     "parent",
 ]
@@ -150,13 +166,15 @@ _SET_BY_THE_AGENT = [
 
 @gin.configurable(denylist=_SET_BY_THE_AGENT)
 class NatureTorso(Torso):
-    """Mnih et al. (2015), with Dopamine's SAME padding. `dense_units` sizes its last layer."""
+    """Mnih et al. (2015). `dense_units` sizes its last layer. Their `padding` was 'VALID'."""
 
     dense_units: Count = 512
+    padding: Literal["SAME", "VALID"] = "SAME"
 
     def encode(self, x: jax.Array) -> jax.Array:
         layers = ((32, 8, 4), (64, 4, 2), (64, 3, 1))
-        return self.convolve(x, [self.conv(*layer, devices.on_accelerator()) for layer in layers])
+        as_patches = devices.on_accelerator()
+        return self.convolve(x, [self.conv(*layer, as_patches, self.padding) for layer in layers])
 
 
 @gin.configurable(denylist=_SET_BY_THE_AGENT)
@@ -168,6 +186,18 @@ class SmallTorso(Torso):
 
     def encode(self, x: jax.Array) -> jax.Array:
         return self.convolve(x, [self.conv(filters, 5, 5, as_patches=True) for filters in (32, 64)])
+
+
+@gin.configurable(denylist=_SET_BY_THE_AGENT)
+class MinAtarTorso(Torso):
+    """Young and Tian (2019). `dense_units` sizes its last layer."""
+
+    dense_units: Count = 128
+
+    def encode(self, x: jax.Array) -> jax.Array:
+        self.check_images(x)
+        # A whole batch of such small images fits in the cache, so `convolve` would only be slower.
+        return self.activation()(self.conv(16, 3, padding="VALID")(x))
 
 
 @gin.configurable(denylist=_SET_BY_THE_AGENT)
