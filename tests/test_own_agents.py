@@ -80,7 +80,7 @@ class Bribe(LossTerm):
     ("bindings", "message"),
     [
         ([*ONE_STEP, "OneStepQ.gamma = 9.9"], "OneStepQ.gamma = 9.9"),
-        ([*ONE_STEP, "OneStepQ.optimizer = 'sgd'"], "'adam' or 'rmsprop'"),
+        ([*ONE_STEP, "OneStepQ.optimizer = 'sgd'"], "'radam' or 'rmsprop'"),
         ([*ONE_STEP, "create_agent.loss_terms = [@Bribe]"], "does not call bind_terms"),
         (
             [*policy_bindings("Chain"), "create_agent.loss_terms = [@Mixreg]"],

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from dopamine_memento import devices, train
-from dopamine_memento.agents.replay_agent import linearly_decaying_epsilon
+from dopamine_memento.agents.exploration import linearly_decaying_epsilon
 from dopamine_memento.networks.inputs import Inputs
 from dopamine_memento.training.stored_run import StoredRun
 from tests.helpers import make_step, started, task_bindings

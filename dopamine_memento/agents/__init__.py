@@ -8,6 +8,7 @@ import gin
 from dopamine_memento.agents.agent import Agent, RunSpec
 from dopamine_memento.agents.ppg import AuxiliaryPhase
 from dopamine_memento.agents.ppo import PPOAgent
+from dopamine_memento.agents.pqn import PQNAgent
 from dopamine_memento.agents.q_learning import JaxDQNAgent, JaxRainbowAgent
 from dopamine_memento.agents.sac import SACAgent
 from dopamine_memento.losses.terms import LossTerm
@@ -18,6 +19,7 @@ AgentFactory = Callable[[RunSpec], Agent]
 _BY_NAME: dict[str, AgentFactory] = {
     "jax_dqn": JaxDQNAgent,
     "jax_rainbow": JaxRainbowAgent,
+    "pqn": PQNAgent,
     "sac": SACAgent,
     "ppo": PPOAgent,
     "ppg": lambda run: PPOAgent(run, auxiliary=AuxiliaryPhase()),
@@ -36,7 +38,7 @@ def create_agent(
     """Builds the agent. These bindings work alike for all agents.
 
     Args:
-        agent_name: 'jax_dqn', 'jax_rainbow', 'sac', 'ppo', 'ppg', or a @reference to your own.
+        agent_name: 'jax_dqn', 'jax_rainbow', 'pqn', 'sac', 'ppo', 'ppg', or a @reference.
         debug_mode: Whether a value agent also logs its Q-values and the norm of its gradient.
         head: A function that takes the place of each linear output layer.
         loss_terms: Subclasses of `LossTerm`, which are added to the agent's loss.

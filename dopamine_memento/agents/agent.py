@@ -57,8 +57,8 @@ class Agent(abc.ABC):
     Args:
         network: The torso: a Flax module from a batch of frames to features.
         stack_size: How many of the newest frames the network sees.
-        optimizer: 'adam' or 'rmsprop', which `create_optimizer` sets up, or a @reference to a
-            function that returns any Optax optimiser.
+        optimizer: 'adam', 'radam' or 'rmsprop', which `create_optimizer` sets up, or a @reference
+            to a function that returns any Optax optimiser.
     """
 
     run: RunSpec
@@ -157,6 +157,9 @@ class Agent(abc.ABC):
     @abc.abstractmethod
     def draw(self, rng: np.random.Generator, num_lanes: int) -> np.ndarray:
         """Each lane's randomness for one step of evaluation."""
+
+    def draw_for_training(self) -> np.ndarray:
+        return self.draw(self.rng, self.run.num_lanes)
 
     @abc.abstractmethod
     def choose(self, outputs: Outputs, drawn: np.ndarray) -> np.ndarray: ...
@@ -257,9 +260,9 @@ class Agent(abc.ABC):
         restore(self)
         self.rng.bit_generator.state = own
 
-    def _training_outputs(self, inputs: Inputs) -> Outputs:
+    def _training_outputs(self, inputs: Inputs, params: Tree = None) -> Outputs:
         """Also notes the extras that the next stored step takes with it."""
-        outputs = self._act(self.weights.params, inputs)
+        outputs = self._act(params or self.weights.params, inputs)
         self._extras = {name: outputs[name] for name in self.layout.extras}
         return outputs
 

@@ -1,4 +1,4 @@
-"""Dopamine's two optimisers."""
+"""Dopamine's two optimisers, and PQN's."""
 
 import inspect
 from collections.abc import Callable
@@ -11,7 +11,7 @@ from annotated_types import Ge, Lt
 from dopamine_memento.interfaces import NonNegative, Positive
 from dopamine_memento.messages import ignore
 
-Optimizer = Literal["adam", "rmsprop"] | Callable[[], optax.GradientTransformation]
+Optimizer = Literal["adam", "radam", "rmsprop"] | Callable[[], optax.GradientTransformation]
 _Decay = Annotated[float, Ge(0), Lt(1)]
 
 
@@ -52,4 +52,4 @@ def create_optimizer(
         )
     if centered:
         ignore("create_optimizer", "centered", because="it applies to 'rmsprop' only")
-    return optax.adam(scaled, beta1, beta2, eps)
+    return (optax.radam if name == "radam" else optax.adam)(scaled, beta1, beta2, eps)

@@ -1,13 +1,13 @@
-"""What agents with a replay share: epsilon-greedy acting, and the cadence of updates."""
+"""What agents with a replay share: the cadence of acting and of updates."""
 
 import abc
 import bisect
+import collections
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
-from typing import Annotated, Literal, Self
+from collections.abc import Callable
+from typing import Annotated, Literal, NamedTuple, Self
 
-import gin
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -15,6 +15,7 @@ from annotated_types import Ge, Le
 
 from dopamine_memento import devices
 from dopamine_memento.agents.agent import Agent, Weights
+from dopamine_memento.agents.exploration import GREEDY, EpsilonGreedyAgent
 from dopamine_memento.interfaces import Count, CountOrZero, Fraction, State, Step, Tree
 from dopamine_memento.losses.terms import LossTerm
 from dopamine_memento.messages import UserError, ignore
@@ -25,29 +26,21 @@ from dopamine_memento.replay.compiling import Update, compile_block, compile_on_
 from dopamine_memento.replay.ring import StepRing, Transitions
 
 ReplayScheme = Literal["uniform", "prioritized"] | samplers.SamplerFactory
-_GREEDY = -1
 
 
-@gin.configurable(module="dqn_agent")
-def linearly_decaying_epsilon(
-    decay_period: int, step: int, warmup_steps: int, epsilon: float
-) -> float:
-    """1 during the warm-up, then a straight line down to `epsilon`."""
-    remaining = (warmup_steps + decay_period - step) / decay_period
-    return epsilon + (1 - epsilon) * min(max(remaining, 0.0), 1.0)
+class _Results(NamedTuple):
+    """Of a block of updates, which may still be running."""
 
-
-@gin.configurable(module="dqn_agent")
-def identity_epsilon(decay_period: int, step: int, warmup_steps: int, epsilon: float) -> float:
-    return epsilon
+    ids: np.ndarray
+    losses: Tree
+    statistics: State
 
 
 @dataclasses.dataclass(eq=False)
-class ReplayAgent(Agent):
+class ReplayAgent(EpsilonGreedyAgent):
     """A block of updates runs while the lanes move, and its losses reach replay a block late.
 
-    Its `act` names an `action`, and its `update` also returns each example's loss. Steps are
-    agent steps, summed over all lanes.
+    Its `update` also returns each example's loss.
 
     Args:
         gamma: The discount.
@@ -55,12 +48,10 @@ class ReplayAgent(Agent):
         min_replay_history: The steps before the first update.
         update_period: The steps between updates.
         target_update_period: The steps between copies of the network to the target network.
-        epsilon_fn: Epsilon in training, from `(decay_period, step, warmup_steps, epsilon)`.
-        epsilon_train: Where epsilon ends.
-        epsilon_eval: Epsilon in evaluation.
-        epsilon_decay_period: The steps over which epsilon falls, after `min_replay_history`.
         replay_scheme: 'uniform', 'prioritized', or a @subclass of `UniformSampler`.
         block_updates: The updates that run together; by default, those that a round earns.
+        acting_rounds: For so many rounds, the lanes act with one copy of the weights. Above 1,
+            the learner need not wait for them, and losses reach replay two blocks late.
     """
 
     gamma: Fraction = 0.99
@@ -68,24 +59,15 @@ class ReplayAgent(Agent):
     min_replay_history: CountOrZero = 20_000
     update_period: Count = 4
     target_update_period: Count = 8_000
-    epsilon_fn: Callable[[int, int, int, float], float] = linearly_decaying_epsilon
-    epsilon_train: Fraction = 0.01
-    epsilon_eval: Fraction = 0.001
-    epsilon_decay_period: Count = 250_000
     replay_scheme: ReplayScheme = "uniform"
     block_updates: Count | None = None
+    acting_rounds: Count = 1
 
     draws_noise = False  # Whether training needs `inputs.noise` and `batch.seed`.
     targets_follow_online = True  # If not, a whole block's targets can be computed ahead.
 
     def __post_init__(self) -> None:
         name, lanes = type(self).__name__, self.run.num_lanes
-        if self.epsilon_fn is identity_epsilon:
-            ignore(name, "epsilon_decay_period", because="epsilon is constant")
-            if self.run.skip_exploration:
-                raise UserError(
-                    "Memento.restart_exploration would have no effect: epsilon is constant."
-                )
         per_copy = max(1, self.target_update_period // self.update_period)
         self._block = self.block_updates or min(max(1, lanes // self.update_period), per_copy)
         if self._block > per_copy:
@@ -93,15 +75,28 @@ class ReplayAgent(Agent):
                 f"{name}.block_updates ({self._block}) exceeds the {per_copy} updates in a "
                 "target_update_period."
             )
+        if self._block == 1:
+            ignore(name, "acting_rounds", because="a block holds a single update")
+        self._holds_weights = self.acting_rounds > 1 and self._block > 1
         self.rng, replay_rng = self.rng.spawn(2)
         super().__post_init__()
         sampler = samplers.BY_NAME.get(self.replay_scheme, self.replay_scheme)
-        self.replay = ReplayBuffer(self.layout, lanes, self.update_horizon, sampler, replay_rng)
-        self.steps, self.experience_steps = 0, self.replay.num_slots
+        self.replay = ReplayBuffer(
+            self.layout,
+            lanes,
+            self.update_horizon,
+            sampler,
+            replay_rng,
+            samples_ahead=self._holds_weights,
+        )
+        self.experience_steps = self.replay.num_slots
         first_steps = self.min_replay_history + self._block * self.update_period
         self.first_update = first_steps, "min_replay_history or update_period"
-        self._in_flight: tuple[np.ndarray, Tree] | None = None
-        self._unreported: Sequence[np.ndarray] | None = None
+        self._sampled: list[tuple[np.ndarray, Transitions]] = []
+        self._unreported: collections.deque[_Results] = collections.deque()
+        self._held_params: Tree = None
+        self._noise: np.ndarray | None = None  # With which the newest step is acted on.
+        self._outputs: Outputs | None = None  # For that step, if they were begun ahead.
 
     @functools.cached_property
     def update_block(self) -> Update:
@@ -119,53 +114,44 @@ class ReplayAgent(Agent):
         return weights._replace(target=jax.tree.map(jnp.copy, weights.params))
 
     @property
-    def epsilon(self) -> float:
-        schedule = identity_epsilon if self.run.skip_exploration else self.epsilon_fn
-        return schedule(
-            self.epsilon_decay_period, self.steps, self.min_replay_history, self.epsilon_train
-        )
-
-    def draw(
-        self, rng: np.random.Generator, num_lanes: int, epsilon: float | None = None
-    ) -> np.ndarray:
-        explores = rng.random(num_lanes) < (self.epsilon_eval if epsilon is None else epsilon)
-        return np.where(explores, rng.integers(self.spec.num_actions, size=num_lanes), _GREEDY)
-
-    def choose(self, outputs: Outputs, drawn: np.ndarray) -> np.ndarray:
-        return np.where(drawn == _GREEDY, outputs["action"], drawn)
+    def warmup_steps(self) -> int:
+        return self.min_replay_history
 
     def allocate(self) -> None:
         self.experience = self.replay.allocate()
 
     def select_actions(self, step: Step) -> np.ndarray:
-        noise = devices.draw_seeds(self.rng, len(step.is_first)) if self.draws_noise else None
-        drawn = self.draw(self.rng, len(step.is_first), self.epsilon)
-        if _GREEDY not in drawn and not self.layout.extras:
+        if not self._holds_weights:
+            self._draw_noise()
+        drawn = self.draw_for_training()
+        if GREEDY not in drawn and not self.layout.extras:
             return drawn
-        return self.choose(self._training_outputs(Inputs.of(step, noise=noise)), drawn)
+        return self.choose(self._outputs or self._act_on(step), drawn)
+
+    def learn(self) -> None:
+        while self._updates_due - self.updates >= self._block * (1 + len(self._sampled)):
+            if not self.replay.can_sample:
+                return
+            self._report_losses(blocks_left=int(self._holds_weights))
+            self._sampled.append(self._sample_block())
+            if not self._holds_weights:
+                self._launch_blocks()
 
     def observe(self, step: Step, rewards: np.ndarray) -> None:
         self.replay.add(step, rewards, self._extras)
-        self.steps += int(np.count_nonzero(~step.is_first))
-        if self._block == 1:
+        self.count_steps(step)
+        if self._holds_weights:
+            # A device works in order. With the actions ahead of the next block in its queue, it
+            # learns while the lanes move and the host samples.
+            if self.experience.rows[-1] % self.acting_rounds == 0:
+                self._held_params = devices.copy(self.weights.params)
+            self._draw_noise()
+            self._outputs = self._act_on(step) if self.epsilon < 1 else None
+            self._launch_blocks()
+        elif self._block == 1:
             # Dopamine's order: store, learn, set the priorities, and only then act.
             self.learn()
             self._report_losses()
-
-    def learn(self) -> None:
-        while self._updates_due - self.updates >= self._block and self.replay.can_sample:
-            self._report_losses()
-            ids, importance = self.replay.sample(self._block)
-            is_random = self.draws_noise or self.loss_terms
-            batches = self.experience.transitions(ids, self.update_horizon, self.gamma)._replace(
-                importance=importance,
-                seed=devices.draw_seeds(self.rng, len(ids), 3) if is_random else None,
-            )
-            self.weights, results = self.update_block(self.weights, batches, self.term_states)
-            self._in_flight = (ids, results)
-            self.updates += self._block
-            if self._target_copies(self.updates) > self._target_copies(self.updates - self._block):
-                self.weights = self.weights._replace(target=devices.copy(self.weights.params))
 
     def target_age(self, updates: int) -> int:
         """The updates since the target network was last copied."""
@@ -184,21 +170,24 @@ class ReplayAgent(Agent):
 
     def pop_summary(self) -> State:
         self._fetch_losses()
-        own = {"epsilon": float(self.epsilon), "sampling": self.replay.pop_sampling()}
-        return super().pop_summary() | own
+        return super().pop_summary() | {"sampling": self.replay.pop_sampling()}
 
     def get_state(self) -> State:
         self._fetch_losses()
         return super().get_state() | {
-            "steps": self.steps,
             "averages": self.averages.get_state(),
-            "unreported": self._unreported,
+            "unreported": [array for block in self._unreported for array in block[:2]],
+            "acting": jax.device_get([self._held_params, self._noise]),
             "replay": self.replay.get_state(),
         }
 
     def set_state(self, state: State) -> None:
         super().set_state(state)
-        self.steps, self._in_flight, self._unreported = state["steps"], None, state["unreported"]
+        arrays = state["unreported"] or []
+        pairs = zip(arrays[::2], arrays[1::2], strict=True)
+        self._unreported = collections.deque(_Results(ids, losses, {}) for ids, losses in pairs)
+        held, self._noise = state.get("acting", (None, None))
+        self._held_params, self._outputs = jax.device_put(held), None
         self.averages.set_state(state["averages"])
         self.replay.set_state(state["replay"])
 
@@ -221,6 +210,9 @@ class ReplayAgent(Agent):
         own = self.replay.sampler.rng.bit_generator.state
         super().take_over(parent, restore if self.stores_like(parent) else refill)
         self.replay.sampler.rng.bit_generator.state = own
+        if self._holds_weights:  # The parent's copy may be of another network.
+            self._held_params = devices.copy(self.weights.params)
+            self._draw_noise()
         cadences = {(x.min_replay_history, x.update_period, x._block) for x in (self, parent)}
         if len(cadences) > 1:  # The parent's steps earn no updates at the new rate.
             self.updates = self._updates_due // self._block * self._block
@@ -232,15 +224,42 @@ class ReplayAgent(Agent):
     def _target_copies(self, updates: int) -> int:
         return (self.min_replay_history + updates * self.update_period) // self.target_update_period
 
-    def _fetch_losses(self) -> None:
-        """Waits for the block in flight. Replay hears nothing yet, so saving changes no run."""
-        if self._in_flight is not None:
-            ids, (losses, statistics) = jax.device_get(self._in_flight)
-            self.averages.add(statistics)
-            self._in_flight, self._unreported = None, (ids, losses)
+    def _draw_noise(self) -> None:
+        self._noise = devices.draw_seeds(self.rng, self.run.num_lanes) if self.draws_noise else None
 
-    def _report_losses(self) -> None:
-        self._fetch_losses()
-        if self._unreported is not None:
-            self.replay.report_losses(*self._unreported)
-            self._unreported = None
+    def _act_on(self, step: Step) -> Outputs:
+        ring, params = self.experience, self._held_params if self._holds_weights else None
+        is_sent = ring.frames.mirror is not None
+        inputs = ring.inputs(ring.ids(ring.rows[-1:])) if is_sent else Inputs.of(step)
+        outputs = self._training_outputs(inputs._replace(noise=self._noise), params)
+        outputs["action"].copy_to_host_async()
+        return outputs
+
+    def _sample_block(self) -> tuple[np.ndarray, Transitions]:
+        ids, importance = self.replay.sample(self._block)
+        is_random = self.draws_noise or self.loss_terms
+        return ids, self.experience.transitions(ids, self.update_horizon, self.gamma)._replace(
+            importance=importance,
+            seed=devices.draw_seeds(self.rng, len(ids), 3) if is_random else None,
+        )
+
+    def _launch_blocks(self) -> None:
+        while self._sampled:
+            ids, batches = self._sampled.pop(0)
+            self.weights, results = self.update_block(self.weights, batches, self.term_states)
+            self._unreported.append(_Results(ids, *jax.copy_to_host_async(results)))
+            self.updates += self._block
+            if self._target_copies(self.updates) > self._target_copies(self.updates - self._block):
+                self.weights = self.weights._replace(target=devices.copy(self.weights.params))
+
+    def _fetched(self, block: _Results) -> _Results:
+        self.averages.add({name: np.asarray(x) for name, x in block.statistics.items()})
+        return _Results(block.ids, np.asarray(block.losses), {})
+
+    def _fetch_losses(self) -> None:
+        """Waits for all blocks. Replay hears nothing yet, so saving changes no run."""
+        self._unreported = collections.deque(map(self._fetched, self._unreported))
+
+    def _report_losses(self, blocks_left: int = 0) -> None:
+        while len(self._unreported) > blocks_left:
+            self.replay.report_losses(*self._fetched(self._unreported.popleft())[:2])

@@ -88,11 +88,16 @@ class RolloutAgent(Agent):
         if self.rollout_memory is not None:
             columns.setdefault("memories", self.rollout_memory[None])
         ring, size = self.experience, self.minibatch_size
+        results = []
         for _ in range(epochs):
             for batches in shuffled_blocks(ring, rows, size, self.rng, **columns):
                 self.weights, statistics = (update or self.run_block)(batches)
-                self.averages.add(jax.device_get(statistics))
                 self.updates += len(batches.mask)
+                results.append(statistics)
+                # The next block is prepared while this one runs, but no more are kept waiting.
+                jax.block_until_ready(results[-2:-1])
+        for statistics in jax.device_get(results):
+            self.averages.add(statistics)
 
     def run_block(self, batches: Minibatch) -> Tree:
         seeds = devices.draw_seeds(self.rng, len(batches.mask)) if self.loss_terms else None
@@ -113,7 +118,7 @@ class RolloutAgent(Agent):
     def select_actions(self, step: Step) -> np.ndarray:
         outputs = self._record_newest(self.experience.rows[-1] % self.rollout_steps)
         self.memory = outputs.get("memory")
-        return self.choose(outputs, self.draw(self.rng, self.run.num_lanes))
+        return self.choose(outputs, self.draw_for_training())
 
     def observe(self, step: Step, rewards: np.ndarray) -> None:
         ring = self.experience

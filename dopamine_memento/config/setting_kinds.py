@@ -8,6 +8,7 @@ RESOURCES = (
     "Runner.profile_steps",
     "ReplayBuffer.frames_on_device",
     "PPOAgent.frames_on_device",
+    "PQNAgent.frames_on_device",
 )
 # This changes no result either, but it adds columns to the logs.
 LOGGING = ("create_agent.debug_mode",)

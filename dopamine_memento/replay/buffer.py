@@ -37,11 +37,13 @@ class ReplayBuffer:
         max_capacity: Annotated[int, Ge(1), Le(500_000_000)] = 1_000_000,
         batch_size: BatchSize = 32,
         frames_on_device: bool | None = None,
+        samples_ahead: bool = False,
     ) -> None:
         self.batch_size = batch_size
         self._horizon = horizon
         self._sampled_rows = math.ceil(max_capacity / num_lanes)
-        num_rows = self._sampled_rows + horizon + layout.stack_size - 1
+        # A batch that is sampled ahead must outlast one more round.
+        num_rows = self._sampled_rows + horizon + layout.stack_size - 1 + samples_ahead
         self._create_ring = functools.partial(
             StepRing, layout, num_lanes, num_rows, frames_on_device, "ReplayBuffer.max_capacity"
         )

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 import jax
-import numpy as np
+import jax.numpy as jnp
 
 from dopamine_memento import devices
 from dopamine_memento.interfaces import Tree
@@ -11,6 +11,11 @@ from dopamine_memento.replay.frames import look_up, mirror_of
 
 # `update(state, batch, shared)` gives the new state and an output.
 Update = Callable[[Tree, Tree, Tree], tuple[Tree, Tree]]
+
+
+@jax.jit
+def _stack(trees: Tree) -> Tree:
+    return jax.tree.map(lambda *leaves: jnp.stack(leaves), *trees)
 
 
 def compile_on_batch(function: Callable[..., Tree]) -> Callable[..., Tree]:
@@ -56,6 +61,6 @@ def compile_block(
         for row in zip(*columns, strict=True):
             state, output = update_once(state, jax.tree.unflatten(structure, row), shared, mirror)
             outputs.append(output)
-        return state, jax.tree.map(lambda *values: np.stack(values), *outputs)
+        return state, _stack(outputs)
 
     return loop

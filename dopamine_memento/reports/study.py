@@ -210,12 +210,12 @@ def _parameter(key: str) -> str:
 def _agent_name(run: Run) -> str:
     agent: str = run.manifest["agent"]
     name = {"jax_dqn": "DQN", "jax_rainbow": "Rainbow"}.get(agent, agent)
-    name = name.upper() if name in ("sac", "ppo", "ppg") else name
+    name = name.upper() if name in ("pqn", "sac", "ppo", "ppg") else name
     replay = [
         run.settings.get(f"JaxRainbowAgent.{key}") for key in ("update_horizon", "replay_scheme")
     ]
     name = "C51" if replay == ["1", "'uniform'"] else name
-    ours = ("Runner.", "JaxDQNAgent.", "JaxRainbowAgent.", "PPOAgent.")
+    ours = ("Runner.", "JaxDQNAgent.", "JaxRainbowAgent.", "PPOAgent.", "PQNAgent.")
     own = {_parameter(key): value for key, value in run.settings.items() if key.startswith(ours)}
     parts = {
         "CTS": "CTSBonus" in own.get("reward_transforms", ""),

@@ -117,7 +117,7 @@ def dopamine(game: str, seconds: float, scratch: Path) -> Iterator[Row]:
 def _learned(path: Path) -> tuple[np.ndarray, list[np.ndarray]]:
     """A run's loss on each example of its last block, and how far each of its arrays has moved."""
     with StoredRun(path).restored() as (setup, checkpoint):
-        _, losses = checkpoint.state("agent")["unreported"]
+        losses = checkpoint.state("agent")["unreported"][-1]
         before, after = (jax.tree.leaves(parts.weights) for parts in (Setup(), setup))
     return losses, [
         np.asarray(new) - np.asarray(old) for old, new in zip(before, after, strict=True)

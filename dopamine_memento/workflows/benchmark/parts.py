@@ -39,7 +39,7 @@ def _value_agent(setup: Setup) -> ReplayAgent:
     return setup.agent
 
 
-def _random_play(setup: Setup, envs: EnvPool) -> Iterator[Step]:
+def random_play(setup: Setup, envs: EnvPool) -> Iterator[Step]:
     rng = np.random.default_rng(0)
     yield envs.restart([0])
     while True:
@@ -50,7 +50,7 @@ def _random_play(setup: Setup, envs: EnvPool) -> Iterator[Step]:
 def _recording(setup: Setup, rounds: int) -> list[Step]:
     """Real play, with single frames in place of stacks so that it takes little memory."""
     with setup.open_training_envs() as envs:
-        steps = itertools.islice(_random_play(setup, envs), rounds)
+        steps = itertools.islice(random_play(setup, envs), rounds)
         return [step._replace(observation=step.observation[:, -1:].copy()) for step in steps]
 
 
@@ -66,7 +66,7 @@ def emulator(game: str, seconds: float, scratch: Path) -> Iterator[Row]:
     setup, rng = _setup("rainbow.gin", game), np.random.default_rng(0)
     lanes, actions = setup.runner.num_envs, setup.game.spec.num_actions
     with setup.open_training_envs() as envs:
-        play = _random_play(setup, envs)
+        play = random_play(setup, envs)
         ours = rate(lambda: float(np.sum(~next(play).is_first)), seconds)
     rom = create_atari_environment(game).rom.stem
     peer = AtariVectorEnv(

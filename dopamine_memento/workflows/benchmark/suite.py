@@ -22,7 +22,7 @@ from dopamine_memento.envs.atari import create_atari_environment
 from dopamine_memento.envs.games import MINATAR_GAMES
 from dopamine_memento.machine import child_environment
 from dopamine_memento.messages import UserError, cause_in, say
-from dopamine_memento.workflows.benchmark import accelerator, commands, parts, timing
+from dopamine_memento.workflows.benchmark import accelerator, commands, parts, simulated, timing
 from dopamine_memento.workflows.benchmark.timing import Part, Row
 
 GROUPS: dict[str, Sequence[Part]] = {
@@ -39,6 +39,7 @@ GROUPS: dict[str, Sequence[Part]] = {
     "analysis": [Part(commands.analysis)],
     "full_buffer": [Part(parts.full_buffer)],
     "start_up": [Part(commands.start_up)],
+    "simulated": [Part(simulated.training, x) for x in (("rainbow",), ("rainbow", "fast"))],
     "accelerator": accelerator.PARTS,
 }
 _ON_EVERY_GAME = ("emulator", "published")

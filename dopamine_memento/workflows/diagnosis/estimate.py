@@ -6,7 +6,8 @@ import time
 import numpy as np
 import pandas as pd
 
-from dopamine_memento.agents.replay_agent import ReplayAgent, identity_epsilon
+from dopamine_memento.agents.exploration import identity_epsilon
+from dopamine_memento.agents.replay_agent import ReplayAgent
 from dopamine_memento.replay.ring import rings_released
 from dopamine_memento.store.checkpoints import NUM_KEPT
 from dopamine_memento.training.loop import train_rounds

@@ -1,0 +1,82 @@
+"""Lanes that act with a held copy of the weights, while the learner runs ahead."""
+
+import jax
+import numpy as np
+import pytest
+
+import dopamine_memento as dm
+from dopamine_memento import devices
+from dopamine_memento.networks.inputs import Inputs
+from dopamine_memento.replay.frames import look_up, mirror_of
+from tests.helpers import results, started, task_bindings
+
+HELD = [
+    "import tests.stalls",
+    *task_bindings("Quiz", "JaxRainbowAgent", JaxRainbowAgent__acting_rounds=4),
+]
+MIRRORED = [
+    "JaxRainbowAgent.stack_size = 3",
+    "ReplayBuffer.max_capacity = 40",
+    "ReplayBuffer.frames_on_device = True",
+]
+
+
+def test_lanes_act_on_the_newest_step_with_weights_that_change_every_fourth_round():
+    greedy = ["JaxRainbowAgent.epsilon_fn = @identity_epsilon", "JaxRainbowAgent.epsilon_train = 0"]
+    bindings = [x for x in HELD if "epsilon" not in x]
+    agent, rounds = started([*bindings, *greedy, *MIRRORED, "create_optimizer.learning_rate = 0.1"])
+    select, expected, newest, taken = agent.select_actions, [], [], []
+    before = held = jax.device_get(devices.copy(agent.weights.params))
+
+    def watched(step):
+        for actions, params in ((expected, held), (newest, agent.weights.params)):
+            actions.append(agent.outputs_for(params, Inputs.of(step)).action)
+        taken.append(select(step))
+        return taken[-1]
+
+    agent.select_actions = watched
+    for number in range(1, 80):
+        next(rounds)
+        held = before if number % 4 == 0 else held
+        before = jax.device_get(devices.copy(agent.weights.params))
+        assert 0 <= max(0, agent.steps - 200) // 4 - agent.updates <= 4
+    assert np.array_equal(taken, expected) and not np.array_equal(taken, newest)
+
+
+def test_a_batch_that_is_sampled_ahead_keeps_its_frames_though_the_ring_wraps():
+    agent, rounds = started([*HELD, *MIRRORED])
+    sample, update, sampled, learned = agent._sample_block, agent.update_block, [], []
+
+    def frames(batches):
+        return np.array(look_up(batches, mirror_of(batches)).observation.frames)
+
+    def sample_and_note():
+        sampled.append(frames((block := sample())[1]))
+        return block
+
+    def note_and_update(weights, batches, states):
+        learned.append(frames(batches))
+        return update(weights, batches, states)
+
+    agent._sample_block, agent.update_block = sample_and_note, note_and_update
+    while agent.updates < 40:
+        next(rounds)
+    np.testing.assert_array_equal(sampled, learned)
+
+
+def test_a_stop_changes_nothing_with_noisy_nets_and_stored_outputs(tmp_path):
+    bindings = [
+        *HELD,
+        "JaxRainbowAgent.noise_scale = 0.5",
+        "JaxRainbowAgent.epsilon_decay_period = 100",
+        "create_agent.stored_outputs = ['q_values']",
+    ]
+    dm.train(tmp_path / "whole", [], bindings)
+    for budget in (330, 500, None):
+        dm.train(tmp_path / "stopped", [], [*bindings, f"Runner.step_budget = {budget}"])
+    assert results(tmp_path / "stopped") == results(tmp_path / "whole")
+
+
+def test_a_single_lane_keeps_dopamines_order(tmp_path):
+    with pytest.raises(dm.UserError, match="a block holds a single update"):
+        dm.train(tmp_path, [], [*HELD, "Runner.num_envs = 1"])
