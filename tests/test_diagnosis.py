@@ -262,6 +262,14 @@ def test_with_one_context_interference_is_untested_and_never_ruled_out(tmp_path,
     assert said.index("interference cannot be tested") < said.index("continued_0 finished")
 
 
+# Even random play scores at once there, and so passes through two contexts.
+ALIEN = [
+    *TINY_ATARI,
+    "create_atari_environment.game_name = 'Alien'",
+    "Runner.max_steps_per_episode = 24",
+    "Runner.num_envs = 4",
+    "JaxRainbowAgent.epsilon_eval = 0.5",
+]
 PROCGEN = [
     "create_procgen_environment.game_name = 'starpilot'",
     "Runner.num_iterations = 1",
@@ -280,7 +288,7 @@ PROCGEN = [
 @pytest.mark.parametrize(
     ("files", "bindings"),
     [
-        (SMALL_RAINBOW, [*TINY_ATARI, "Runner.max_steps_per_episode = 200"]),
+        (SMALL_RAINBOW, ALIEN),
         (["procgen/ppg.gin", "procgen/small.gin"], PROCGEN),
     ],
     ids=["atari", "procgen"],
