@@ -24,7 +24,7 @@ from dopamine_memento.replay.rollouts import Minibatch, Rollout
 @gin.configurable(denylist=["run"])
 @dataclasses.dataclass(eq=False)
 class PQNAgent(EpsilonGreedyAgent, RolloutAgent):
-    """It relies on `create_torso.layer_norm` for its stability. The defaults are the paper's.
+    """It relies on `create_torso.layer_norm` for its stability.
 
     Args:
         td_lambda: The λ of its returns, which an exploring action does not cut.

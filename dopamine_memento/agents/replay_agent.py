@@ -229,8 +229,7 @@ class ReplayAgent(EpsilonGreedyAgent):
 
     def _act_on(self, step: Step) -> Outputs:
         ring, params = self.experience, self._held_params if self._holds_weights else None
-        is_sent = ring.frames.mirror is not None
-        inputs = ring.inputs(ring.ids(ring.rows[-1:])) if is_sent else Inputs.of(step)
+        inputs = Inputs.of(step) if ring.frames.mirror is None else ring.newest_inputs()
         outputs = self._training_outputs(inputs._replace(noise=self._noise), params)
         outputs["action"].copy_to_host_async()
         return outputs

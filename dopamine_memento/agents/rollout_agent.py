@@ -13,7 +13,7 @@ from dopamine_memento import devices
 from dopamine_memento.agents.agent import Agent
 from dopamine_memento.interfaces import Count, Fraction, SmallCount, State, Step, Tree
 from dopamine_memento.messages import UserError
-from dopamine_memento.networks.inputs import Inputs, Outputs
+from dopamine_memento.networks.inputs import Outputs
 from dopamine_memento.replay.compiling import compile_block, compile_on_batch
 from dopamine_memento.replay.ring import StepRing
 from dopamine_memento.replay.rollouts import Minibatch, Rollout, predict_in_order, shuffled_blocks
@@ -176,8 +176,7 @@ class RolloutAgent(Agent):
         return Outputs((name, outputs[name]) for name in names if name in outputs)
 
     def _record_newest(self, time: int) -> Outputs:
-        ring = self.experience
-        inputs: Inputs = ring.inputs(ring.ids(ring.rows[-1:]))
+        inputs = self.experience.newest_inputs()
         outputs = self._training_outputs(inputs._replace(memory=self.memory, noise=self.noise))
         outputs = jax.device_get(self._to_record(outputs))
         for name, array in self.recorded.items():

@@ -120,12 +120,13 @@ def _read_runs(
             newest, arrays = iteration, weights.read_arrays(run.directory.policy_path(iteration))
         else:
             raise UserError(f"No policy was kept at iteration {iteration}, only at {kept}.")
-        part = _AVERAGE if run.config().extend([], bindings).get("Remedies.average") else _PARAMS
+        config = run.config()
+        part = _AVERAGE if config.extend([], bindings).get("Remedies.average") else _PARAMS
         record = {
             "number": run.stage,
             "iteration": newest,
             "handover": handover_of(run.manifest["memento"]) if run.stage else -math.inf,
             "params": {k.removeprefix(part): v for k, v in arrays.items() if k.startswith(part)},
         }
-        records.append((run.config(), record))
+        records.append((config, record))
     return records

@@ -134,6 +134,9 @@ class StepRing:
         fields = (records[name] for name in (self._context_field, "previous_action", "is_first"))
         return Inputs(self.frames.take(records["stack"]), *fields)
 
+    def newest_inputs(self) -> Inputs:
+        return self.inputs(self.ids(self.rows[-1:]))
+
     def extras(self, ids: np.ndarray) -> State:
         """What the agent stored when it acted at these steps. Like the action, it is a row on."""
         return {x: self.read(f"extra_{x}", ids + self.num_lanes) for x in self.layout.extras}
