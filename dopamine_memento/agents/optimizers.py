@@ -5,20 +5,39 @@ from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
 import gin
+import jax
+import jax.numpy as jnp
 import optax
 from annotated_types import Ge, Lt
 
-from dopamine_memento.interfaces import NonNegative, Positive
+from dopamine_memento.interfaces import Count, NonNegative, Positive
 from dopamine_memento.messages import ignore
 
 Optimizer = Literal["adam", "radam", "rmsprop"] | Callable[[], optax.GradientTransformation]
 _Decay = Annotated[float, Ge(0), Lt(1)]
 
 
+@gin.configurable(denylist=["count"])
+def linear_decay(
+    count: jax.Array,
+    first: NonNegative = 6.25e-5,
+    last: NonNegative = 0.0,
+    updates: Count = 12_500_000,
+) -> jax.Array:
+    """A schedule, for `create_optimizer.learning_rate = @linear_decay`.
+
+    Args:
+        first: The rate of the first update.
+        last: The rate that it falls to, and then keeps.
+        updates: How many updates it takes to get there.
+    """
+    return jnp.asarray(optax.linear_schedule(first, last, updates)(count))
+
+
 @gin.configurable(denylist=["name"])
 def create_optimizer(
     name: Optimizer,
-    learning_rate: NonNegative | Callable[..., Any] = 6.25e-5,
+    learning_rate: NonNegative | Callable[..., jax.Array] = 6.25e-5,
     beta1: _Decay = 0.9,
     beta2: _Decay = 0.999,
     eps: Positive = 1.5e-4,
