@@ -26,6 +26,7 @@ _MODULE_OF = {
     "make_environment": "policies.environment",
     "find_plateaus": "policies.outside",
     "load_baselines": "reports.baselines",
+    "load_published": "reports.published",
     "UserError": "messages",
 }
 __all__ = list(_MODULE_OF)

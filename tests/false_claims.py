@@ -12,7 +12,9 @@ import numpy as np
 from scipy import signal, stats
 
 from dopamine_memento.reports import statistics
+from dopamine_memento.reports.answer import describe_differences
 from dopamine_memento.reports.comparisons import Comparison
+from dopamine_memento.reports.played_scores import other_contexts
 from dopamine_memento.reports.statistics import Trend
 from dopamine_memento.reports.verdict import judge
 
@@ -48,6 +50,30 @@ def variants(summary, shape, games, seeds, paired, trials, factor=1):
         ties = np.sum(stats.binom.pmf(range(seeds[0] + 1), seeds[0], 0.05) ** 2)
         truth = 50 * (1 - ties * (shape == "rare"))
     return miss_rate(estimate, truth, trials)
+
+
+def headline(shape, count, seeds, trials):
+    """How often a report's first sentence calls any of `count` equal variants different."""
+    rng, (draw, _), claims = np.random.default_rng(0), SCORES[shape], 0
+    for _ in range(trials):
+        baseline = {"game": draw(rng, seeds)}
+        each = [Comparison("", {"game": draw(rng, seeds)}, baseline, False) for _ in range(count)]
+        claims += "is clearly" in describe_differences(each, "is {1}")
+    return claims / trials
+
+
+def played_scores(shape, contexts, trials):
+    """Copies that play as well as the agent. A context's returns share their starts' worth."""
+    draw, _ = SCORES[shape]
+
+    def estimate(rng):
+        shape = (contexts + 2, contexts, 20)
+        worth = rng.normal(0, 1, shape[1:])
+        *after, control, before = worth + draw(rng, math.prod(shape)).reshape(shape)
+        scores = {"after": after, "before": before, "control": control, "play_steps": 1}
+        return other_contexts({"contexts": range(contexts), "scores": scores}).change
+
+    return miss_rate(estimate, 0, trials)
 
 
 def summary_of_scores(summary, shape, count, trials):
@@ -254,6 +280,8 @@ def main(trials=1000):
     for summary in ("mean", "median", "interquartile_mean"):
         worst(f"Scores, {summary}", summary_of_scores, [summary], SCORES, [6, 20, 30, 100, 300])
     worst("Difference", difference, SCORES, [20, 30, 100])
+    worst("A report's first sentence", headline, SCORES, [2, 8], [3, 5])
+    worst("Score from other contexts", played_scores, SCORES, [2, 8])
     for rate in (false_trend, false_stall):
         worst(rate.__name__, rate, [8, 12, 30, 60, 200], [0, 0.5, 0.8, 0.9, 0.97])
 

@@ -9,7 +9,7 @@ import pytest
 
 import dopamine_memento as dm
 from dopamine_memento.memento.relay import play_relay
-from dopamine_memento.reports import contents, findings, normalised
+from dopamine_memento.reports import findings, narrative, normalised
 from dopamine_memento.reports.comparisons import Comparison, compare
 from dopamine_memento.reports.study import Study
 from dopamine_memento.store import storage
@@ -66,14 +66,16 @@ def test_a_relay_that_never_hands_over_is_no_result(lock, tmp_path):
     assert study.experiments[0].stages[0].gain("parent", of="relay") is None
     assert "never handed over" in findings.summarize(study.experiments[0])
     fake_run(tmp_path / "other", "Pong", [1])
-    assert "never handed over in 1 of 1 runs" in " ".join(contents.opening(Study(tmp_path), []))
+    assert "never handed over in 1 of 1 runs" in " ".join(
+        narrative.describe_scores(Study(tmp_path), [])
+    )
 
 
 def test_a_relay_is_shown_with_its_share_of_hand_overs(lock, tmp_path):
     study = with_hand_overs(lock, tmp_path / "rarely", handed_over=0.004)
     assert "0.4% of them handed over" in "".join(relay_titles(study))
     assert relay_row(study)["Handed over"] == "0.4%"
-    assert "handed over in 0.4% of its episodes" in " ".join(contents.opening(study, []))
+    assert "handed over in 0.4% of its episodes" in " ".join(narrative.describe_scores(study, []))
 
 
 def test_a_stored_relay_without_its_share_is_unknown_until_it_is_played_again(lock, tmp_path):

@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 from dopamine_memento import UserError, load_results, write_report
-from dopamine_memento.reports import contents, diagnosis_summary, figures
+from dopamine_memento.reports import diagnosis_summary, figures, narrative
 from dopamine_memento.reports.comparisons import compare
 from dopamine_memento.reports.diagnosis import DiagnosisResult
 from dopamine_memento.reports.study import Study
@@ -67,7 +67,7 @@ def test_the_answer_comes_first_in_the_terminal(tmp_path):
 def test_a_report_begins_with_the_answer_and_draws_forks_after_their_parent(tmp_path):
     fake_diagnosis(tmp_path, CALM, best=BEST)
     page = Page(write_report(tmp_path))
-    order = ["Update noise held", "Remedies.calm = True", "Each fork's gain", "The search cost"]
+    order = ["Update noise held", "Each fork is a copy", "Remedies.calm = True", "The search cost"]
     places = [page.text.index(part) for part in [*order, "Mean score"]]
     assert places == sorted(places)
     assert "95% intervals" not in page.text and "not been measured" not in page.text
@@ -84,7 +84,7 @@ def test_forks_are_not_seeds_wherever_the_report_begins(tmp_path):
         study = Study(folder)
         assert not compare(study)
         assert not any(run.fork for variant in study.variants for run in variant.scored_runs)
-        assert contents.opening(study, [])
+        assert narrative.describe_scores(study, [])
     assert figures.learning_curves(study).numbers["frames"].min() == 5000
     rows = load_results(tmp_path).groupby("run").first()
     assert set(rows["seed"]) == {0} and len(rows) == 5
@@ -147,7 +147,7 @@ def test_an_unfinished_or_damaged_diagnosis_has_no_verdict(tmp_path):
     record.unlink()
     with pytest.raises(UserError, match="unfinished"):
         DiagnosisResult(tmp_path)
-    assert contents.opening(Study(tmp_path), []) == [
+    assert narrative.describe_scores(Study(tmp_path), []) == [
         "Unfinished, and so without a verdict: 1 of the diagnoses."
     ]
 
@@ -170,9 +170,15 @@ def test_a_sweep_counts_each_parent_once_and_only_where_a_cause_was_tested(tmp_p
     assert "median +30.00%, better in 1 of 2 games" in text
     assert "same parent: 1 of" in text and "without a verdict: 1 of" in text
     table = pd.read_csv(tmp_path / "report_files/causes.csv").set_index("Game")
-    assert table["Update noise"].tolist() == ["2 of 2", "0 of 2", "2 of 4"]
-    assert table["Interference"].tolist() == ["0 of 2", "not tested", "0 of 2"]
-    assert table["Best's gain"].tolist() == ["+60.00%", "+0.00%", "+30.00%"]
+    assert table[["Update noise", "Update noise of"]].to_numpy().tolist() == [
+        [2, 2],
+        [0, 2],
+        [2, 4],
+    ]
+    np.testing.assert_array_equal(table["Interference"], [0, np.nan, 0])
+    assert "not tested" in text and table["Best's gain"].tolist() == [60, 0, 30]
+    gains = load_results(tmp_path, "diagnoses").query("fork == 'calm'").set_index("diagnosis")
+    assert gains["gain"].to_dict() == {"a0": 5, "a1": 5, "b0": 0, "b1": 0, "copy": 5}
     assert set(load_results(tmp_path)["seed"]) == {0, 1, 5}
 
 

@@ -11,11 +11,10 @@ from hypothesis import strategies as st
 from dopamine_memento import UserError, measure_interference, train
 from dopamine_memento.agents.q_learning import CategoricalLoss
 from dopamine_memento.interference import contexts
-from dopamine_memento.interference.matrix import Probe
-from dopamine_memento.interference.measure import _partition
-from dopamine_memento.interference.partition import episode_numbers, partition
+from dopamine_memento.interference.matrix import Examples, FrozenLoss, Rows
+from dopamine_memento.interference.measure import _gather
+from dopamine_memento.interference.partition import divide, episode_numbers, partition
 from dopamine_memento.interference.settings import Interference
-from dopamine_memento.interference.sources import gather
 from dopamine_memento.launchers import main
 from dopamine_memento.reports.findings import interference_verdict
 from dopamine_memento.store.log_reading import read_rows
@@ -100,13 +99,14 @@ def test_conflicting_targets_interfere_and_measuring_changes_nothing(conflicting
 def test_a_row_does_not_depend_on_the_order_of_rows(conflicting):
     run, settings = StoredRun(conflicting), Interference(half, num_updates=30, trace_points=1)
     with run.restored() as (setup, checkpoint):
-        problem = gather(run, setup, checkpoint, Interference())
-    split = _partition(problem, settings, np.random.default_rng(0))
+        problem = _gather(run, setup, checkpoint, Interference())
+    split = divide(problem, settings, np.random.default_rng(0))
 
     def rows(order):
-        probe = Probe(setup.agent, problem, split.contexts, settings, np.random.default_rng(0))
+        parts = FrozenLoss(setup.agent), Examples(setup.agent, problem), split.contexts, settings
+        trained = Rows(*parts, [0, 30], np.random.default_rng(0))
         return {
-            row: probe.train_on(split.contexts[row].training, np.random.default_rng(row)).held_out
+            row: trained.train_on(split.contexts[row].training, np.random.default_rng(row)).trace
             for row in order
         }
 

@@ -125,7 +125,8 @@ def test_a_report_replaces_only_its_own_files(tmp_path):
     (run / "metrics.jsonl").write_text("")
     (run / "report_files/mine.png").write_text("mine")
     assert "has not finished an iteration" in Page(write_report(run)).text
-    assert sorted(path.name for path in run.glob("report_files/[!.]*")) == ["mine.png", "runs.csv"]
+    left = sorted(path.name for path in run.glob("report_files/[!.]*"))
+    assert left == ["mine.png", "runs.csv", "runs.tex"]
     (run / "report.html").write_text("someone else's")
     with pytest.raises(UserError, match=r"already holds report\.html"):
         write_report(run)
@@ -173,12 +174,14 @@ def test_an_experiment_on_atari_draws_every_figure(tmp_path):
         "Interference.num_updates = 4",
         "Interference.min_transitions = 20",
         "Interference.min_probes = 5",
+        "Interference.num_episodes = 3",
+        "Interference.play_steps = 30",
     ]
     run_experiment(tmp_path, SMALL_RAINBOW, bindings)
     page = Page(tmp_path / "report.html")
     for phrase in ("over the continued parent", "Frozen parent", "its own held-out loss"):
         assert phrase in page.text
-    names = ["mean_score", "highest_score", "launch_states", "plateaus", "improvement_curves"]
+    names = ["mean_score", "highest_score", "launch_states", "plateaus", "answer", "score_change"]
     names += ["traces_1", "relative_change", "gradient_cosines", "sampling"]
     for name in names:
         assert all(f"report_files/{name}.{kind}" in page.links for kind in ("png", "pdf", "csv"))

@@ -215,6 +215,18 @@ def test_a_failure_spares_the_others_and_finished_runs_drop_their_replay(tmp_pat
         with pytest.raises(UserError, match="has dropped"):
             needs_replay()
     assert fingerprint(run) == before
+
+    quick = ["Interference.num_updates = 5", "Interference.rollout_steps = 3000"]
+    measured = dm.measure_interference(tmp_path, [], quick)
+    assert {name: m["source"] for name, m in measured.items()} == dict.fromkeys(
+        ["rate=0.002", "rate=0.0"], "fresh rollouts"
+    )
+    entries = dm.load_results(tmp_path, "interference").groupby("rate")
+    assert entries["trained"].unique()[0].tolist() == entries["trained"].unique()[0.002].tolist()
+    assert entries["relative_change"].max()[0] == 0 == entries["score_change"].min()[0]
+    written = (run / "interference.json").stat().st_mtime_ns
+    assert dm.measure_interference(tmp_path, [], quick).keys() == measured.keys()
+    assert (run / "interference.json").stat().st_mtime_ns == written
     shorter = ["rate/Axis.values = [0.002]", "Runner.num_iterations = 1"]
     with pytest.raises(UserError, match="1 of 1 runs failed"):
         dm.run_sweep(tmp_path, [], [*bindings, *shorter])

@@ -137,13 +137,16 @@ class Agent(abc.ABC):
                 f"create_agent.loss_terms would have no effect: {type(self).__name__}.update "
                 "does not call bind_terms."
             )
+        return self.apply_gradients(weights, gradients), gradients, extras
+
+    def apply_gradients(self, weights: Weights, gradients: Tree) -> Weights:
         steps, state = optimise(
             self.model, self.optax_optimizer, gradients, weights.optimizer, weights.params
         )
         if self.step_scale != 1:
             steps = optax.tree.scale(self.step_scale, steps)
         params = optax.apply_updates(weights.params, steps)
-        return weights._replace(params=params, optimizer=state), gradients, extras
+        return weights._replace(params=params, optimizer=state)
 
     @property
     def is_dense(self) -> bool:
@@ -175,6 +178,13 @@ class Agent(abc.ABC):
     def outputs_for(self, params: Tree, inputs: Inputs) -> Outputs:
         """`act`, compiled."""
         return self._act(params, inputs)
+
+    def greedy_actions(self, params: Tree, inputs: Inputs) -> np.ndarray:
+        outputs = self.outputs_for(params, inputs)
+        if "action" in outputs:
+            return np.asarray(outputs["action"])
+        no_noise = np.zeros_like(self.draw(np.random.default_rng(0), len(inputs.context)))
+        return self.choose(outputs, no_noise)
 
     def trace_within(self, context: Callable[[], Tree]) -> None:
         """For use outside its configuration: a user's network may read its bindings when traced."""
@@ -214,6 +224,7 @@ class Agent(abc.ABC):
         return [term.state for term in self.loss_terms]
 
     experience: StepRing = dataclasses.field(init=False, repr=False)
+    examples_per_update: int = dataclasses.field(init=False, repr=False)
     experience_steps: int = dataclasses.field(init=False, repr=False)  # How many it will hold.
     # After how many steps it comes, and the bindings that decide that.
     first_update: tuple[int, str] = dataclasses.field(init=False, repr=False)
@@ -236,6 +247,12 @@ class Agent(abc.ABC):
     @abc.abstractmethod
     def frozen_examples(self, ring: StepRing) -> Callable[[np.ndarray], Tree]:
         """A function from the ids of transitions to a batch for `losses`, with fixed targets."""
+
+    @abc.abstractmethod
+    def training_batch(
+        self, examples: Tree, ring: StepRing, ids: np.ndarray, rng: np.random.Generator
+    ) -> Tree:
+        """A batch for `update`, from the frozen `examples` of these transitions: for probes."""
 
     def sample_inputs(self, count: int, rng: np.random.Generator) -> Inputs:
         """Stored steps, drawn uniformly, each with a blank memory."""

@@ -32,6 +32,7 @@ from dopamine_memento.networks import torsos
 from dopamine_memento.networks.heads import ActorCritic
 from dopamine_memento.networks.inputs import Outputs
 from dopamine_memento.replay.compiling import compile_on_batch
+from dopamine_memento.replay.ring import StepRing
 from dopamine_memento.replay.rollouts import Minibatch, Rollout
 from dopamine_memento.rewards.scaling import SCALERS
 
@@ -208,6 +209,19 @@ class PPOAgent(RolloutAgent):
         scaled = rollout._replace(reward=self._scaler.scale(rollout.reward))
         return outputs.value[:-1] + self._advantages(scaled, outputs.value)
 
+    def training_batch(
+        self, examples: Minibatch, ring: StepRing, ids: np.ndarray, rng: np.random.Generator
+    ) -> Minibatch:
+        old = jax.device_get(self.outputs_for(self.weights.params, examples.observation))
+        batch = super().training_batch(examples, ring, ids, rng)
+        return batch._replace(
+            old_log_probabilities=old.log_probabilities,
+            old_log_probability=old.log_probabilities[np.arange(len(ids)), batch.action],
+            old_value=old.value,
+            advantage=_standardised(batch.value_target - old.value, batch.mask),
+            entropy_weight=np.float32(self.entropy_weight),
+        )
+
     def learn_from(self, rows: range) -> None:
         if (rollout := Rollout.read(self.experience, rows)).acted.any():
             self._policy_phase(rows, rollout)
@@ -221,7 +235,6 @@ class PPOAgent(RolloutAgent):
         advantages = self._advantages(rollout._replace(reward=rewards), self.recorded.value)
         targets = old.value + advantages
         self.value_targets[np.array(rows) % len(self.value_targets)] = targets
-        standardised = (advantages - advantages[acted].mean()) / (advantages[acted].std() + 1e-8)
         novelty = self._novelty.pop()
         repeats = novelty["distinct_frames"] < self.distinct_frames_threshold
         entropy_weight = self.entropy_weight * (2.0 if self.adaptive_entropy and repeats else 1.0)
@@ -258,7 +271,7 @@ class PPOAgent(RolloutAgent):
             old_log_probability=taken[..., 0],
             old_value=old.value,
             action=rollout.action,
-            advantage=standardised.astype(np.float32),
+            advantage=_standardised(advantages, acted),
         )
 
     def _advantages(self, rollout: Rollout, values: np.ndarray) -> np.ndarray:
@@ -283,3 +296,8 @@ class PPOAgent(RolloutAgent):
                 f"PPOAgent.minibatch_size ({self.minibatch_size}) must hold a whole sequence, "
                 f"which is PPOAgent.rollout_steps ({self.rollout_steps})."
             )
+
+
+def _standardised(advantages: np.ndarray, acted: np.ndarray) -> np.ndarray:
+    scaled = (advantages - advantages[acted].mean()) / (advantages[acted].std() + 1e-8)
+    return scaled.astype(np.float32)

@@ -90,6 +90,8 @@ class ReplayAgent(EpsilonGreedyAgent):
             samples_ahead=self._holds_weights,
         )
         self.experience_steps = self.replay.num_slots
+        self.examples_per_update = self.replay.batch_size
+        self._targets = compile_on_batch(self.targets)
         first_steps = self.min_replay_history + self._block * self.update_period
         self.first_update = first_steps, "min_replay_history or update_period"
         self._sampled: list[tuple[np.ndarray, Transitions]] = []
@@ -159,13 +161,18 @@ class ReplayAgent(EpsilonGreedyAgent):
 
     def frozen_examples(self, ring: StepRing) -> Callable[[np.ndarray], Tree]:
         """The targets come from the target network as it stands."""
-        targets = compile_on_batch(self.targets)
 
         def examples(ids: np.ndarray) -> Tree:
             batch: Tree = ring.transitions(ids, self.update_horizon, self.gamma)
-            return batch._replace(target=targets(self.weights, batch), next_observation=None)
+            return batch._replace(target=self._targets(self.weights, batch), next_observation=None)
 
         return examples
+
+    def training_batch(
+        self, examples: Tree, ring: StepRing, ids: np.ndarray, rng: np.random.Generator
+    ) -> Transitions:
+        batch = ring.transitions(ids, self.update_horizon, self.gamma)
+        return batch._replace(seed=self._draw_seeds(rng))
 
     def pop_summary(self) -> State:
         self._fetch_losses()
@@ -237,11 +244,12 @@ class ReplayAgent(EpsilonGreedyAgent):
 
     def _sample_block(self) -> tuple[np.ndarray, Transitions]:
         ids, importance = self.replay.sample(self._block)
-        is_random = self.draws_noise or self.loss_terms
         return ids, self.experience.transitions(ids, self.update_horizon, self.gamma)._replace(
-            importance=importance,
-            seed=devices.draw_seeds(self.rng, len(ids), 3) if is_random else None,
+            importance=importance, seed=self._draw_seeds(self.rng, len(ids))
         )
+
+    def _draw_seeds(self, rng: np.random.Generator, *shape: int) -> np.ndarray | None:
+        return devices.draw_seeds(rng, *shape, 3) if self.draws_noise or self.loss_terms else None
 
     def _launch_blocks(self) -> None:
         while self._sampled:

@@ -60,6 +60,7 @@ class RolloutAgent(Agent):
         # Of all rollouts that are kept.
         self.value_targets = np.zeros((self.rollouts_kept * steps, lanes), np.float32)
         self.experience_steps = (len(self.value_targets) + self.stack_size) * lanes
+        self.examples_per_update = self.minibatch_size
         self.first_update = lanes * steps, "rollout_steps or Runner.num_envs"
         self.noise: np.ndarray | None = None  # Each lane's seed for noisy nets.
         # Now, at the start of the rollout, and at the start of the oldest one that is kept.
@@ -157,6 +158,12 @@ class RolloutAgent(Agent):
             return Minibatch(inputs, targets[where], action=rollout.action[where])
 
         return examples
+
+    def training_batch(
+        self, examples: Minibatch, ring: StepRing, ids: np.ndarray, rng: np.random.Generator
+    ) -> Minibatch:
+        seed = devices.draw_seeds(rng) if self.loss_terms else None
+        return examples._replace(mask=np.ones(len(ids), bool), extras=ring.extras(ids), seed=seed)
 
     @property
     def parts(self) -> Sequence[Tree]:

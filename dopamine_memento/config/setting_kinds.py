@@ -6,6 +6,7 @@ RESOURCES = (
     "Runner.worker_timeout_seconds",
     "Runner.keep_policy_period",
     "Runner.profile_steps",
+    "Probes.period_iterations",
     "ReplayBuffer.frames_on_device",
     "PPOAgent.frames_on_device",
     "PQNAgent.frames_on_device",

@@ -75,6 +75,9 @@ class EnvPool:
     def screenshot(self, lane: int) -> np.ndarray | None:
         return self._call("screenshot", lane)[0]
 
+    def snapshot(self, lane: int) -> Snapshot:
+        return self._call("snapshot", lane)[0]
+
     def get_state(self) -> State:
         return {"lanes": self._call("get_state"), "starts": self.starts}
 

@@ -66,6 +66,9 @@ class LaneGroup:
     def screenshot(self, index: int) -> list[np.ndarray | None]:
         return [lane.screenshot() for lane in self._lanes if lane.index == index]
 
+    def snapshot(self, index: int) -> list[Snapshot]:
+        return [lane.snapshot(with_picture=False) for lane in self._lanes if lane.index == index]
+
     def get_state(self) -> list[State]:
         return [lane.get_state() for lane in self._lanes]
 

@@ -1,7 +1,7 @@
 """Context functions: each gives every transition a number, and equal numbers form a context."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import gin
 import numpy as np
@@ -16,8 +16,13 @@ class Situations(NamedTuple):
     score_events: np.ndarray
     context: np.ndarray | None = None  # The score, or the value of `Runner.context_fn`.
 
+    def at(self, position: int) -> Self:
+        return type(self)(*(np.asarray(field)[[position]] for field in self))
 
-ContextFunction = Callable[[Situations], np.ndarray]
+
+def name_of(function: Callable[..., object] | None) -> str:
+    """What a measurement calls its contexts."""
+    return getattr(function, "__name__", "context") if function else "score"
 
 
 @gin.configurable(module="contexts")

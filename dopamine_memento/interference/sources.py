@@ -1,6 +1,7 @@
 """Where the transitions for a measurement come from."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -8,16 +9,17 @@ from tqdm.auto import tqdm
 
 from dopamine_memento.agents.replay_agent import ReplayAgent
 from dopamine_memento.datasets.reading import Dataset
-from dopamine_memento.interfaces import State
+from dopamine_memento.envs.pool import EnvPool
+from dopamine_memento.interfaces import Snapshot, State
+from dopamine_memento.interference.contexts import Situations
 from dopamine_memento.interference.settings import Interference
 from dopamine_memento.messages import UserError
 from dopamine_memento.replay.ring import StepRing
-from dopamine_memento.store.checkpoints import Checkpoint
-from dopamine_memento.training.setup import Setup, Stream
-from dopamine_memento.training.stored_run import StoredRun
+from dopamine_memento.training.measuring import MatrixSettings
+from dopamine_memento.training.setup import Setup
 
 # Few lanes, so that each plays far into its episodes.
-_LANES = 16
+PLAYING_LANES = 16
 
 
 class Experience(NamedTuple):
@@ -25,32 +27,19 @@ class Experience(NamedTuple):
     ids: np.ndarray  # Of the ring's usable transitions.
     notes: State  # For the record of the measurement.
 
-
-def gather(run: StoredRun, setup: Setup, saved: Checkpoint, settings: Interference) -> Experience:
-    """The dataset if there is one, else the agent's replay, else fresh play with its weights."""
-    agent, notes = setup.agent, State(source="fresh rollouts")
-    if isinstance(agent, ReplayAgent):
-        state = saved.state("agent")
-        notes = {"source": "replay", "target_age_updates": agent.target_age(state["updates"])}
-        if not settings.dataset:
-            run.directory.check_replay_remains()
-            agent.allocate()
-            saved.fill(agent.experience)
-            agent.set_state(state)
-            return Experience(agent.experience, agent.replay.transition_ids(), notes)
-    if settings.dataset:
-        dataset = Dataset(settings.dataset, setup.game.spec)
-        ring = _read(dataset, setup, settings)
-        notes |= {"source": "dataset", "dataset_steps": len(ring.rows) - 1}
-        notes["clipped_rewards"] = dataset.rewards_are_clipped
-    else:
-        ring = _play(run, setup, math.ceil(settings.rollout_steps / _LANES))
-    return Experience(ring, ring.transition_ids(ring.rows[:-1]), notes)
+    def situations(self) -> Situations:
+        return Situations(*(self.ring.read(field, self.ids) for field in Situations._fields))
 
 
-def _read(dataset: Dataset, setup: Setup, settings: Interference) -> StepRing:
+def from_replay(agent: ReplayAgent) -> Experience:
+    return Experience(agent.experience, agent.replay.transition_ids(), {"source": "replay"})
+
+
+def from_dataset(setup: Setup, settings: Interference) -> Experience:
     if setup.runner.context_fn and not settings.context_fn:
         raise UserError("A dataset holds no contexts but scores. Bind Interference.context_fn.")
+    assert settings.dataset
+    dataset = Dataset(settings.dataset, setup.game.spec)
     limit = min(settings.dataset_steps, dataset.num_steps or settings.dataset_steps)
     ring = StepRing(setup.agent.layout, 1, limit + 1, None, "Interference.dataset_steps")
     before, steps = None, dataset.steps(setup.agent.stack_size, limit)
@@ -62,18 +51,30 @@ def _read(dataset: Dataset, setup: Setup, settings: Interference) -> StepRing:
     # A new beginning keeps the last episode's returns from reading past its end.
     blank = np.zeros_like(before.observation)
     ring.add(before._replace(observation=blank, is_first=np.ones(1, bool)), np.zeros(1))
-    return ring
+    notes = {"source": "dataset", "dataset_steps": len(ring.rows) - 1}
+    notes["clipped_rewards"] = dataset.rewards_are_clipped
+    return Experience(ring, ring.transition_ids(ring.rows[:-1]), notes)
 
 
-def _play(run: StoredRun, setup: Setup, rounds: int) -> StepRing:
-    """Where the run's training episodes would be."""
-    ring = StepRing(setup.agent.layout, _LANES, rounds + 1, None, "Interference.rollout_steps")
-    policy = setup.agent.policy(setup.seed(Stream.INTERFERENCE, 1))
-    with setup.open_training_envs(_LANES) as envs:
-        step = envs.restart(setup.seed(Stream.INTERFERENCE, 2), run.start_states(setup))
-        ring.add(step, np.zeros(_LANES))
-        for _ in range(rounds):
+def from_play(
+    setup: Setup,
+    envs: EnvPool,
+    start_states: Sequence[Snapshot],
+    settings: MatrixSettings,
+    seed: Sequence[int],
+) -> Experience:
+    """Its frames stay on the host, since code is compiled anew for each store on a device."""
+    agent, lanes, rewards = setup.agent, envs.num_lanes, setup.rewards
+    rounds = math.ceil(settings.rollout_steps / lanes)
+    horizon = agent.update_horizon if isinstance(agent, ReplayAgent) else 1
+    sized_by = f"{type(settings).__name__}.rollout_steps"
+    ring = StepRing(agent.layout, lanes, rounds + horizon, False, sized_by)
+    policy, step = agent.policy([*seed, 1]), envs.restart([*seed, 2], start_states)
+    ring.add(step, np.zeros(lanes))
+    with rewards.borrowed():
+        for _ in range(rounds + horizon - 1):
             envs.send(policy(step))
             before, (step, _) = step, envs.receive()
-            ring.add(step, setup.rewards(before, step))
-    return ring
+            extras = {name: policy.outputs[name] for name in agent.layout.extras}
+            ring.add(step, rewards(before, step), extras)
+    return Experience(ring, ring.transition_ids(ring.rows[:rounds]), {"source": "fresh rollouts"})

@@ -17,7 +17,7 @@ _FLAGS: dict[str, tuple[Callable[..., object], object, str]] = {
     "snapshot": (flags.DEFINE_string, None, "A snapshot file to start from."),
     "from_game_start": (flags.DEFINE_bool, False, "Start a Memento run at the game's start."),
     "video": (flags.DEFINE_string, None, "An MP4 file to record one episode in."),
-    "iteration": (flags.DEFINE_integer, None, "Play the policy kept at this iteration."),
+    "iteration": (flags.DEFINE_integer, None, "Use the policy kept at this iteration."),
     "level": (flags.DEFINE_integer, None, "The Procgen level to play."),
     "game_groups": (flags.DEFINE_multi_string, [], "WEIGHT:GAME,GAME for the mean. Repeatable."),
     "groups": (flags.DEFINE_list, [], "Such as emulator,cts (default all but accelerator)."),
@@ -29,6 +29,7 @@ _FLAGS: dict[str, tuple[Callable[..., object], object, str]] = {
     "play_episodes": (flags.DEFINE_integer, None, "Play so many episodes, in place of the replay."),
     "overwrite": (flags.DEFINE_bool, False, "Replace an earlier export."),
     "baseline": (flags.DEFINE_string, None, "A run of the variant to compare the others with."),
+    "published": (flags.DEFINE_string, None, "A JSON file of Dopamine's curves, or a folder."),
 }
 
 
@@ -93,8 +94,11 @@ def _evaluate(values: flags.FlagValues) -> None:
 
 def _interference(values: flags.FlagValues) -> None:
     from dopamine_memento.reports.findings import describe_interference, matrix_table
+    from dopamine_memento.store.run_directory import SweepLayout
 
     measured = dopamine_memento.measure_interference(**_arguments(values))
+    if SweepLayout(values.base_dir).exists:
+        return print(f"Measured {len(measured)} runs. `report` on this directory compares them.")
     print("Change in the loss of each context (columns) after training on one (rows):")
     print(matrix_table(measured).to_string(), *describe_interference(measured), sep="\n")
 
@@ -105,7 +109,8 @@ def _report(values: flags.FlagValues) -> None:
         if not (match := re.fullmatch(r"\s*(\d*\.?\d+)\s*:(.+)", text)):
             raise UserError(f"--game_groups takes WEIGHT:GAME,GAME, not {text!r}.")
         groups.append((float(match[1]), [game.strip() for game in match[2].split(",")]))
-    print(f"Report: {dopamine_memento.write_report(values.base_dir, values.baseline, groups)}")
+    page = dopamine_memento.write_report(**_arguments(values) | {"game_groups": groups})
+    print(f"Report: {page}")
 
 
 def _sweep(values: flags.FlagValues) -> None:
@@ -162,7 +167,9 @@ COMMANDS = {
         _evaluate,
     ),
     "interference": Command(
-        "Measures how learning one part of a game changes the others.", _GIN_FLAGS, _interference
+        "Measures how learning one part of a game changes the others, in a run or a sweep.",
+        (*_GIN_FLAGS, "iteration"),
+        _interference,
     ),
     "sweep": Command(
         "Runs or resumes a grid of runs, experiments or diagnoses, here or on Ray.",
@@ -171,7 +178,7 @@ COMMANDS = {
     ),
     "report": Command(
         "Writes report.html for a run, an experiment, a diagnosis, a sweep or a folder of them.",
-        ("base_dir", "baseline", "game_groups"),
+        ("base_dir", "baseline", "game_groups", "published"),
         _report,
     ),
     "export": Command(

@@ -79,7 +79,8 @@ def without_training(config: Config, *more: str, keep_imports: bool = False) -> 
     def is_dropped(key: gin_files.Key) -> bool:
         target = gin_files.target_of(key.selector)
         is_agent = inspect.isclass(target) and issubclass(target, Agent)
-        return key.parameter in (*_FOR_TRAINING, *more) and (is_agent or _is_ours(key.selector))
+        is_named = key.parameter in (*_FOR_TRAINING, *more) or key.configurable == "Probes"
+        return is_named and (is_agent or _is_ours(key.selector))
 
     kept = {key: value for key, value in config.bindings.items() if not is_dropped(key)}
     while True:

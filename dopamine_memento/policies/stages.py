@@ -116,10 +116,9 @@ def _read_runs(
             newest, arrays = run.checkpoints.read_newest(
                 lambda saved: (Progress.at(saved).last_iteration, saved.arrays())
             )
-        elif iteration in (kept := run.directory.kept_policies()):
-            newest, arrays = iteration, weights.read_arrays(run.directory.policy_path(iteration))
         else:
-            raise UserError(f"No policy was kept at iteration {iteration}, only at {kept}.")
+            newest = iteration
+            arrays = weights.read_arrays(run.directory.kept_policy_path(iteration))
         config = run.config()
         part = _AVERAGE if config.extend([], bindings).get("Remedies.average") else _PARAMS
         record = {

@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Self
 
 import numpy as np
 import pandas as pd
@@ -12,6 +13,8 @@ from dopamine_memento.reports.findings import compares_across_starts, count, for
 from dopamine_memento.reports.results import Run, Stage
 from dopamine_memento.reports.statistics import Estimate
 from dopamine_memento.reports.study import Study, Variant
+
+CONTINUED_PARENT = "its continued parent"
 
 
 @dataclasses.dataclass
@@ -25,6 +28,9 @@ class Comparison:
     # Those behind `scores`, where they are scores of runs and so have curves.
     runs: Sequence[Run] = ()
     variant_number: int = 0  # In the study, so that a variant keeps its colour.
+    # The two sides, for sentences.
+    label: str = ""
+    over: str = ""
 
     @property
     def games(self) -> list[str]:
@@ -34,8 +40,31 @@ class Comparison:
     def _sides(self) -> tuple[list[list[float]], list[list[float]]]:
         return [self.scores[g] for g in self.games], [self.baselines[g] for g in self.games]
 
-    def median(self) -> Estimate:
-        return statistics.median_improvement(*self._sides, self.paired)
+    def on(self, games: Sequence[str]) -> Self:
+        scores, runs = {g: self.scores[g] for g in games}, [r for r in self.runs if r.game in games]
+        return dataclasses.replace(self, scores=scores, runs=runs)
+
+    def median(self, tail: float = statistics.TAIL) -> Estimate:
+        return statistics.median_improvement(*self._sides, self.paired, tail)
+
+    def median_curve(self) -> pd.DataFrame:
+        """An iteration without an episode repeats the last return, so the games stay the same."""
+        runs = [run for run in self.runs if run.game in self.games]
+        metric = "eval_average_return" if runs[0].judged_on_evaluation else "train_average_return"
+        returns = pd.concat([run.metrics[metric].ffill() for run in runs], axis=1).to_numpy()
+        frames = pd.concat([run.frames_before + run.metrics["frames"] for run in runs], axis=1)
+        games = np.array([run.game for run in runs])
+        percent = [
+            statistics.improvement(
+                returns[:, games == game].mean(axis=1), float(np.mean(self.baselines[game]))
+            )
+            for game in self.games
+        ]
+        with np.errstate(invalid="ignore"):
+            median = np.median(percent, axis=0)
+        return pd.DataFrame(
+            {"comparison": self.title, "frames": frames.mean(axis=1), "median_percent": median}
+        )
 
     def interquartile_mean(self) -> Estimate:
         return statistics.over_games(statistics.interquartile_mean, *self._sides)
@@ -100,7 +129,7 @@ def _training_comparisons(study: Study) -> Iterator[Comparison]:
             baseline, runs = min(study.baselines, key=variant.distance), variant.scored_runs
             name, baselines = baseline.label, _scores(baseline.scored_runs)
         title, paired = f"{variant.label} over {name}{where}", bool(variant.role)
-        yield Comparison(title, _scores(runs), baselines, paired, runs, number)
+        yield Comparison(title, _scores(runs), baselines, paired, runs, number, variant.label, name)
 
 
 def _scored_stages(study: Study) -> Iterator[tuple[Variant, list[Stage]]]:
@@ -119,9 +148,11 @@ def _of_episodes(title: str, stages: Sequence[Stage], ours: str, theirs: str) ->
 
 def _control_comparisons(study: Study) -> Iterator[Comparison]:
     for variant, stages in _scored_stages(study):
-        for control in ("frozen_parent", "continued_parent"):
-            title = f"{variant.label} over its {control.replace('_', ' ')}, from the same start"
-            yield _of_episodes(title, stages, "memento", control)
+        controls = {"frozen_parent": "its frozen parent", "continued_parent": CONTINUED_PARENT}
+        for control, over in controls.items():
+            title = f"{variant.label} over {over}, from the same start"
+            found = _of_episodes(title, stages, "memento", control)
+            yield dataclasses.replace(found, label=variant.label, over=over)
         # Only the first stage's continued parent plays whole games. A seed whose relay never
         # handed over stays in beside those that did, as leaving it out would flatter the relay.
         shares = [(s, s.handed_over) for s in stages if s.number == 1 and s.handed_over is not None]

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import pandas as pd
 
 from dopamine_memento.interfaces import State
+from dopamine_memento.reports.cells import Shown, table_of
 from dopamine_memento.reports.findings import count, format_share
 from dopamine_memento.reports.statistics import CONFIDENCE, Estimate, format_number
 from dopamine_memento.reports.verdict import CAUSES, CONTROL, PARENT
@@ -21,6 +22,16 @@ _WORDS = {
     "plasticity": ("plasticity", "A loss of plasticity held the parent back"),
     "practice": ("practice", "Too little practice of the late game held the parent back"),
     "interference": ("interference", "Interference between contexts held the parent back"),
+}
+# What each of the library's forks does, for a reader who does not know their names.
+_CHANGES = {
+    PARENT: "no more training",
+    CONTROL: "more training alone",
+    "calm": "a lower learning rate",
+    "explore": "renewed exploration",
+    "refresh": "a fresh head",
+    "practice": "practice from late states",
+    "split": "separate weights for the late game",
 }
 _VERDICTS = {
     "named": "a cause",
@@ -48,7 +59,8 @@ def estimate(gain: State) -> Estimate:
 
 
 def show_percent(gain: State) -> str:
-    return "" if gain["gain_percent"] is None else f"{gain['gain_percent']:+z,.0f}%"
+    percent = gain["gain_percent"]
+    return "" if percent is None else Shown(f"{percent:+z,.0f}%", percent)
 
 
 def _show(gain: State) -> str:
@@ -63,6 +75,31 @@ def _other(fork: State) -> str:
 def _named(record: State) -> list[tuple[str, State]]:
     named = [(name, fork) for name, fork in record["forks"].items() if fork["verdict"] == "named"]
     return sorted(named, key=lambda pair: -pair[1]["gain"])
+
+
+def headline(record: State) -> list[str]:
+    """The largest cause and the best agent, a sentence each."""
+    best, parent = record["best"], statistics.fmean(record["parent"]["episodes"])
+    outcome = (
+        f"The best agent found scores {format_number(best['mean'])}, against "
+        f"{format_number(best['baseline'])} after {_CHANGES[CONTROL]} and {format_number(parent)} "
+        "for the parent" + ", a lead that may be chance" * (estimate(best).sign <= 0 < best["gain"])
+    )
+    if not (named := _named(record)):
+        tried = count(len(record["forks"]), "change")
+        first = f"No cause was found on {record['game']}: none of {tried} clearly helped enough."
+        return [first, f"{outcome}."]
+    (name, fork), *others = named
+    change, other = (_CHANGES.get(x, f"the fork {x}") for x in (name, fork["compared_with"]))
+    also = ", ".join(dict.fromkeys(cause_name(fork["cause"]) for _, fork in others))
+    first = (
+        f"{_claim(fork)} on {record['game']}: it scored "
+        f"{format_number(fork['baseline'] + fork['gain'])} with {change}, against "
+        f"{format_number(fork['baseline'])} with {other}"
+        + f" (also found: {also})" * bool(also)
+        + f".{_if_no_remedy(fork, record)}"
+    )
+    return [first, f"{outcome}."]
 
 
 def answer(record: State) -> list[str]:
@@ -88,16 +125,20 @@ def answer(record: State) -> list[str]:
     ]
 
 
+def _claim(fork: State) -> str:
+    return _WORDS[fork["cause"]][1] if fork["cause"] in _WORDS else "Your own change helped"
+
+
 def _describe_cause(name: str, fork: State, record: State) -> str:
-    cause = fork["cause"]
-    claim = _WORDS[cause][1] if cause in _WORDS else "Your own change helped"
-    text = f"{claim}: the fork {name} gained {_show(fork)} over {_other(fork)}."
-    control = record["forks"][CONTROL]
-    score, plain_score = (f["baseline"] + f["gain"] for f in (fork, control))
-    # It may beat a fork that itself did harm, and then its lines are no remedy.
-    if fork["compared_with"] not in (PARENT, CONTROL) and score <= plain_score:
-        text += f" Even so, it scored no more than {CONTROL}."
-    return text
+    text = f"{_claim(fork)}: the fork {name} gained {_show(fork)} over {_other(fork)}."
+    return text + _if_no_remedy(fork, record)
+
+
+def _if_no_remedy(fork: State, record: State) -> str:
+    """A fork may beat one that itself did harm."""
+    score, plain_score = (f["baseline"] + f["gain"] for f in (fork, record["forks"][CONTROL]))
+    is_none = fork["compared_with"] not in (PARENT, CONTROL) and score <= plain_score
+    return f" Even so, it scored no more than {CONTROL}." * is_none
 
 
 def _what_would_settle(record: State) -> str:
@@ -158,7 +199,7 @@ def gains(record: State) -> pd.DataFrame:
 
 
 def fork_table(record: State) -> pd.DataFrame:
-    return pd.DataFrame(
+    return table_of(
         {
             "Fork": name,
             "Tests": cause_name(fork["cause"]),

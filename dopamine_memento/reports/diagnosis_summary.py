@@ -8,6 +8,7 @@ import pandas as pd
 
 from dopamine_memento.interfaces import State
 from dopamine_memento.reports import diagnosis_findings, statistics
+from dopamine_memento.reports.cells import Shown, table_of
 from dopamine_memento.reports.comparisons import Comparison, by_game
 from dopamine_memento.reports.diagnosis_findings import cause_name
 from dopamine_memento.reports.findings import count, format_share
@@ -51,6 +52,20 @@ class Group:
         )
         title = f"The best agents of {self.label} over {CONTROL}, at equal frames"
         return Comparison(title, scores, baselines, paired=True)
+
+    def describe(self) -> str:
+        total, tested = len(self.records), self.tested
+        parts = [
+            f"{cause_name(cause)} was named in {times}"
+            + (f" of the {tested[cause]} that tested it" if tested[cause] < total else "")
+            for cause, times in self.named.most_common()
+        ]
+        parts += [f"{self.unanswered} gave no clear answer"] * bool(self.unanswered)
+        never = [cause_name(cause) for cause in CAUSES.values() if not tested[cause]]
+        return (
+            f"Of {count(total, 'parent')} of {self.label} on {count(len(self.games), 'game')}, "
+            f"{'; '.join(parts)}." + (f" Not tested: {', '.join(never)}." if never else "")
+        )
 
 
 def _method(record: State) -> dict[str, str]:
@@ -105,18 +120,7 @@ def groups(study: Study) -> list[Group]:
 
 def describe(study: Study, found: Sequence[Group]) -> Iterator[str]:
     for group in found:
-        total, tested = len(group.records), group.tested
-        parts = [
-            f"{cause_name(cause)} was named in {times}"
-            + (f" of the {tested[cause]} that tested it" if tested[cause] < total else "")
-            for cause, times in group.named.most_common()
-        ]
-        parts += [f"{group.unanswered} gave no clear answer"] * bool(group.unanswered)
-        never = [cause_name(cause) for cause in CAUSES.values() if not tested[cause]]
-        yield (
-            f"Of {count(total, 'parent')} of {group.label} on {count(len(group.games), 'game')}, "
-            f"{'; '.join(parts)}." + (f" Not tested: {', '.join(never)}." if never else "")
-        )
+        yield group.describe()
         yield group.best.describe()
     finished = sum(diagnosis.record is not None for diagnosis in study.diagnoses)
     if unfinished := len(study.diagnoses) - finished:
@@ -136,19 +140,23 @@ def causes_table(found: Sequence[Group]) -> pd.DataFrame:
 
     def row(game: str, group: Group) -> State:
         named, tested = group.named, group.tested
-        times = {c: f"{named[c]} of {tested[c]}" if tested[c] else "not tested" for c in causes}
+        times = {c: _out_of(named[c], tested[c]) if tested[c] else "not tested" for c in causes}
         return (
             {"Variant": group.label, "Game": game}
             | {"Best's gain": group.best.median().show(signed=True, unit="%")}
             | {_capitalised(cause_name(cause)): cell for cause, cell in times.items()}
-            | {"No answer": f"{group.unanswered} of {len(group.records)}"}
+            | {"No answer": _out_of(group.unanswered, len(group.records))}
         )
 
     rows = []
     for group in found:
         rows += [row(game, group.on(game)) for game in group.games]
         rows += [row("All games", group)] * (len(group.games) > 1)
-    return pd.DataFrame(rows)
+    return table_of(rows)
+
+
+def _out_of(number: int, total: int) -> Shown:
+    return Shown(f"{number} of {total}", number, of=total)
 
 
 def _capitalised(text: str) -> str:
@@ -164,7 +172,7 @@ def diagnoses_table(study: Study) -> pd.DataFrame:
             "Fork": best["fork"] + ", averaged" * (best["weights"] == "averaged"),
             "Best's gain": diagnosis_findings.estimate(best).show(signed=True),
             "Percent": diagnosis_findings.show_percent(best),
-            "Search frames": f"{record['frames']['search']:,}",
+            "Search frames": Shown(f"{record['frames']['search']:,}", record["frames"]["search"]),
         }
 
     rows = [
@@ -173,4 +181,4 @@ def diagnoses_table(study: Study) -> pd.DataFrame:
         | ({} if d.record else {"Causes": "unfinished"})
         for d in study.diagnoses
     ]
-    return pd.DataFrame(rows).fillna("")
+    return table_of(rows)

@@ -7,6 +7,8 @@ import pandas as pd
 
 from dopamine_memento.interfaces import State
 from dopamine_memento.reports import statistics
+from dopamine_memento.reports.cells import Shown, table_of
+from dopamine_memento.reports.played_scores import other_contexts
 from dopamine_memento.reports.results import ExperimentResult, Run, Stage
 from dopamine_memento.reports.statistics import format_number
 
@@ -22,8 +24,8 @@ def count(number: int, noun: str) -> str:
     return f"{number} {noun}{'' if number == 1 else 's'}"
 
 
-def format_share(share: float | np.floating) -> str:
-    return f"{100 * share:.3g}%"
+def format_share(share: float | np.floating) -> Shown:
+    return Shown(f"{100 * share:.3g}%", float(100 * share))
 
 
 def stage_table(stage: Stage) -> pd.DataFrame:
@@ -55,13 +57,13 @@ def stage_table(stage: Stage) -> pd.DataFrame:
             {
                 "Agent": label,
                 "Starts at": start,
-                "Frames": f"{frames:,}",
+                "Frames": Shown(f"{frames:,}", frames),
                 "Return": shown,
                 "Memento's gain": gain.show(signed=True) if gain else "",
                 "Handed over": handed_over,
             }
         )
-    return pd.DataFrame(table)
+    return table_of(table)
 
 
 def compares_across_starts(run: Run) -> bool:
@@ -155,7 +157,28 @@ def show_transfer(measured: State, region: str, key: str = "transfer") -> str:
     if np.isnan(changes).any():
         return "n/a"
     mean, low, high = (format_number(f(changes), signed=True) for f in (np.mean, np.min, np.max))
-    return f"{mean}% ({low}% to {high}%)" if len(changes) > 1 else f"{mean}%"
+    text = f"{mean}% ({low}% to {high}%)" if len(changes) > 1 else f"{mean}%"
+    return Shown(text, changes.mean(), lowest=changes.min(), highest=changes.max())
+
+
+def others_change(measured: State) -> float:
+    """The mean of the matrix off its diagonal, or NaN."""
+    matrix = np.array(measured["relative_change"], float)
+    others = matrix[~np.eye(len(matrix), dtype=bool)] if len(matrix) else matrix
+    return float(pd.Series(others).mean())
+
+
+def _describe_play(measured: State) -> list[str]:
+    if not (played := other_contexts(measured)):
+        return [f"No scores were measured. {why}"] if (why := measured.get("no_scores")) else []
+    return [
+        f"In {played.play_steps} steps from the start of another context, the agent won "
+        f"{format_number(played.before.mean())} points. Training on one context changed that by "
+        f"{played.change.show(signed=True)}, or by {played.over_control.show(signed=True)} against "
+        "the control.",
+        f"Those intervals cover {count(len(played.before), 'episode')} of one trained copy for "
+        "each context.",
+    ]
 
 
 def interference_verdict(measured: State) -> str:
@@ -184,6 +207,7 @@ def describe_interference(measured: State) -> list[str]:
         ]
         if len(others) > 1:
             sentences.append(f"The ranges are over {len(others)} orders of the training batches.")
+        sentences += _describe_play(measured)
     if measured.get("source") == "dataset":
         sentences.append(f"The transitions are {measured['dataset_steps']:,} steps of a dataset.")
     if measured.get("clipped_rewards"):

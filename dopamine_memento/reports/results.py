@@ -2,9 +2,11 @@
 
 import dataclasses
 import functools
+import math
 import re
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 
@@ -15,8 +17,9 @@ from dopamine_memento.store.log_reading import final_score, read_metrics
 from dopamine_memento.store.run_directory import DiagnosisLayout, ExperimentLayout, RunDirectory
 
 # Present in every table of metrics, even one without rows.
-_COLUMNS = ["iteration", "agent_steps", "frames"]
-_COLUMNS += ["train_average_return", "train_max_return", "eval_average_return"]
+_WHEN = ["iteration", "agent_steps", "frames"]
+_COLUMNS = [*_WHEN, "train_average_return", "train_max_return", "eval_average_return"]
+PROBES = ["others_change", "own_change", "alignment", "churn", "dormant_share", "feature_rank"]
 
 
 class Run:
@@ -29,10 +32,15 @@ class Run:
         origin = self.fork or self.memento
         self.frames_before: int = origin["frames_before"] if origin else 0
         rows = read_metrics(self.directory)
+        self.probes: list[State] = [
+            matrices | {key: row[key] for key in _WHEN}
+            for row in rows
+            if (matrices := row.pop(records.PROBE_MATRICES, None))
+        ]
         self.score = final_score(rows)
         self.metrics = table = pd.DataFrame(rows)
         table[_COLUMNS] = table.reindex(columns=_COLUMNS).astype(float)
-        self.version = [self.manifest["id"], rows[-1]["agent_steps"] if rows else 0]
+        self.version: list[Any] = [self.manifest["id"], rows[-1]["agent_steps"] if rows else 0]
         self.ended_by: str | None = rows[-1].get("ended_by") if rows else None
         self.finished = self.directory.is_finished
         # The competition judges the final policy on evaluation levels.
@@ -91,10 +99,32 @@ class Run:
     @functools.cached_property
     def interference(self) -> State | None:
         path = self.directory.interference
-        measured = records.read(path, records.Measurement) if path.exists() else {}
+        return self._read_measurement(path) if path.exists() else None
+
+    @property
+    def interference_is_stale(self) -> bool:
+        return (self.interference or {}).get("agent_steps", math.inf) < self.version[1]
+
+    @functools.cached_property
+    def earlier_interference(self) -> list[State]:
+        """The measurements of kept policies."""
+        return [*filter(None, map(self._read_measurement, self.directory.earlier_interference()))]
+
+    def _read_measurement(self, path: Path) -> State | None:
+        measured = records.read(path, records.Measurement)
         # A run that was copied over another leaves the other's measurement behind.
-        is_ours = measured.get("run_id", self.manifest["id"]) == self.manifest["id"]
-        return measured if measured and is_ours else None
+        if measured.get("run_id", self.manifest["id"]) != self.manifest["id"]:
+            return None
+        steps, ends = measured.get("agent_steps", 0), self.metrics["agent_steps"]
+        frames_a_step = (self.metrics["frames"] / ends).iloc[0] if len(ends) else math.nan
+        return {"iteration": int((ends < steps).sum()), "frames": steps * frames_a_step} | measured
+
+    @functools.cached_property
+    def probe_values(self) -> pd.DataFrame:
+        """A row for each iteration that was probed."""
+        probed = self.metrics.iloc[[matrices["iteration"] for matrices in self.probes]]
+        values = probed.reindex(columns=[f"probe_{name}" for name in PROBES]).astype(float)
+        return probed[_WHEN].join(values.set_axis(PROBES, axis=1))
 
     def launch_states(self) -> list[Snapshot]:
         """A Memento run's start states; for any other run, its highest recent plateau."""

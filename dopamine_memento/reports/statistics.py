@@ -1,12 +1,15 @@
 """Estimates, with intervals only where those hold. docs/reports.md has their measured errors."""
 
 import enum
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from scipy import stats
+
+from dopamine_memento.reports.cells import Shown
 
 CONFIDENCE = 0.95
 TAIL = (1 - CONFIDENCE) / 2
@@ -34,18 +37,28 @@ class Estimate(NamedTuple):
     low: float = math.nan
     high: float = math.nan
 
-    def show(self, signed: bool = False, unit: str = "") -> str:
+    @property
+    def has_interval(self) -> bool:
+        return not math.isnan(self.low)
+
+    @property
+    def sign(self) -> int:
+        """1 or -1 if the whole interval lies on that side of 0, and otherwise 0."""
+        return int(self.low > 0) - int(self.high < 0)
+
+    def show(self, signed: bool = False, unit: str = "") -> Shown:
         value, low, high = (format_number(x, signed) + unit for x in self)
-        if math.isnan(self.value):
-            return "n/a"
-        return value if math.isnan(self.low) else f"{value} [{low}, {high}]"
+        text = f"{value} [{low}, {high}]" if self.has_interval else value
+        text = "n/a" if math.isnan(self.value) else text
+        return Shown(text, self.value, low=self.low, high=self.high)
 
 
-def format_number(value: float | None, signed: bool = False) -> str:
+def format_number(value: float | np.floating | None, signed: bool = False) -> Shown:
     if value is None or math.isnan(value):
-        return "n/a"
+        return Shown("n/a")
     decimals = 0 if abs(value) >= 1000 else 1 if abs(value) >= 100 else 2
-    return f"{value:{'+' if signed else ''}z,.{decimals}f}".replace("inf", "∞")
+    text = f"{value:{'+' if signed else ''}z,.{decimals}f}"
+    return Shown(text.replace("inf", "∞"), float(value))
 
 
 def _estimate(value: float, low: float, high: float) -> Estimate:
@@ -84,14 +97,13 @@ def difference(these: Values, those: Values) -> Estimate:
     return _estimate(value, value - below, value + above)
 
 
-def median(values: Values) -> Estimate:
+def median(values: Values, tail: float = TAIL) -> Estimate:
     """The interval is the sign test's: two of the values themselves, which may be infinite."""
     ordered = np.sort(values)
     with np.errstate(invalid="ignore"):
         value = float(np.median(ordered))
-    if len(values) < _MIN_VALUES_FOR_A_MEDIAN:
+    if not (rank := int(stats.binom.ppf(tail, len(values), 0.5))):
         return Estimate(value)
-    rank = int(stats.binom.ppf(TAIL, len(values), 0.5))
     return _estimate(value, ordered[rank - 1], ordered[-rank])
 
 
@@ -145,14 +157,14 @@ def over_games(
 
 
 def median_improvement(
-    scores: Sequence[Values], baselines: Sequence[Values], paired: bool
+    scores: Sequence[Values], baselines: Sequence[Values], paired: bool, tail: float = TAIL
 ) -> Estimate:
     """Of many games, the interval comes from their spread; of few, from each one's seeds."""
-    estimate = over_games(median, scores, baselines)
+    estimate = over_games(functools.partial(median, tail=tail), scores, baselines)
     if len(scores) >= _MIN_VALUES_FOR_A_MEDIAN or min(map(len, [*scores, *baselines])) < _MIN_SEEDS:
         return estimate
     # If every game is within its own bounds, their median is within the medians of the bounds.
-    games, tail = zip(scores, baselines, strict=True), TAIL / len(scores)
+    games, tail = zip(scores, baselines, strict=True), tail / len(scores)
     lows, highs = zip(*(_fieller(m, b, paired, tail) for m, b in games), strict=True)
     return _estimate(estimate.value, median(lows).value, median(highs).value)
 

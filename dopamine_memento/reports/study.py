@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import functools
+import itertools
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -19,6 +20,7 @@ from dopamine_memento.store.run_directory import (
 )
 
 _MAX_SETTINGS_IN_LABEL = 3
+_MAX_PANELS = 12
 
 
 @dataclasses.dataclass(eq=False)
@@ -87,12 +89,34 @@ class Study:
         self.games = sorted({run.game for run in self.runs})
         self.baselines = self._choose_baselines(baseline)
 
-    def examples(self, runs: Sequence[Run], limit: int) -> list[Run]:
-        """The first run of each game and variant, for figures that give each run a panel."""
-        first: dict[tuple[str, int], Run] = {}
-        for run in sorted(runs, key=lambda run: not run.finished):
-            first.setdefault((run.game, self.variants.index(self.variant_of[run])), run)
-        return [first[key] for key in sorted(first, key=lambda key: key[::-1])][:limit]
+    @property
+    def is_one_experiment(self) -> bool:
+        return len(self.experiments) == 1 and all(
+            run.directory.path.parent == self.experiments[0].layout.path for run in self.runs
+        )
+
+    @property
+    def lone_diagnosis(self) -> State | None:
+        """The record of a finished diagnosis, if the study holds nothing else."""
+        is_alone = len(self.diagnoses) == 1 and len(self.diagnosis_of) == len(self.runs)
+        return self.diagnoses[0].record if is_alone else None
+
+    def parent_of(self, run: Run) -> Run | None:
+        """A Memento run's, if it is here."""
+        return self._by_id.get(run.memento["parent_id"]) if run.memento else None
+
+    def examples(self, runs: Sequence[Run], limit: int = _MAX_PANELS) -> tuple[list[Run], str]:
+        """One run of each game and variant, for figures with a panel for each, and a note.
+
+        Whatever the limit, every variant has a run among them.
+        """
+        by_variant: dict[Variant, dict[str, Run]] = {variant: {} for variant in self.variants}
+        for run in sorted(runs, key=lambda run: (run.game, not run.finished)):
+            by_variant[self.variant_of[run]].setdefault(run.game, run)
+        each = [list(games.values()) for games in by_variant.values() if games]
+        in_turn = [run for turn in itertools.zip_longest(*each) for run in turn if run]
+        chosen = in_turn[: max(limit, len(each))]
+        return chosen, f" Shown: {len(chosen)} of {len(runs)} runs." * (len(chosen) < len(runs))
 
     def choices(self, run: Run) -> State:
         """By axis, if the run or the experiment or diagnosis around it is of a sweep."""
@@ -159,7 +183,7 @@ class Study:
         if self.fork_of(run) and (parent := self.diagnosis_of[run].parent):
             return self._settings(parent)  # Its role names what it changes.
         own = self._own_settings[run]
-        parent = self._by_id.get(run.memento["parent_id"]) if run.memento else None
+        parent = self.parent_of(run)
         inherited = self._settings(parent).items() - own.items() if parent else set()
         return own | {f"{key}.parent_{_parameter(key)}": value for key, value in sorted(inherited)}
 

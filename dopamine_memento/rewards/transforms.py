@@ -1,6 +1,8 @@
 """The reward transform, and a chain of them."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+import copy
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
@@ -41,6 +43,16 @@ class RewardChain:
     def weights(self, weights: list[Tree]) -> None:
         for transform, own in zip(self._transforms, weights, strict=True):
             transform.weights = own
+
+    @contextlib.contextmanager
+    def borrowed(self) -> Iterator[None]:
+        """What the transforms learn meanwhile is forgotten."""
+        kept = self.weights
+        self.weights = copy.deepcopy(kept)
+        try:
+            yield
+        finally:
+            self.weights = kept
 
     def __call__(self, before: Step, after: Step) -> np.ndarray:
         rewards = np.clip(after.reward, -self._limit, self._limit)

@@ -3,16 +3,16 @@
 import json
 import statistics
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from tensorboardX.event_file_writer import EventsWriter
 from tensorboardX.proto.event_pb2 import Event, SessionLog
-from tensorboardX.summary import scalar
+from tensorboardX.proto.summary_pb2 import Summary
 
 from dopamine_memento.interfaces import Episode, State
-from dopamine_memento.store import storage
+from dopamine_memento.store import records, storage
 from dopamine_memento.store.log_reading import read_metrics, read_rows
 from dopamine_memento.store.run_directory import RunDirectory
 
@@ -53,6 +53,19 @@ def phase_metrics(phase: str, episodes: Sequence[State], steps: int, seconds: fl
         "average_steps_per_second": steps / seconds if seconds else None,
     }
     return {f"{phase}_{name}": value for name, value in metrics.items()}
+
+
+def _scalars(metrics: State) -> Iterator[tuple[str, object]]:
+    """With their tags in TensorBoard."""
+    for key, value in metrics.items():
+        phase, _, name = key.partition("_")
+        if phase in ("train", "eval", "probe"):
+            tag = _DOPAMINE_TAGS.get(name, name.title().replace("_", ""))
+            yield f"{phase.title()}/{tag}", value
+    if matrices := metrics.get(records.PROBE_MATRICES):
+        for trained, row in zip(matrices["contexts"], matrices["relative_change"], strict=True):
+            for measured, change in zip(matrices["contexts"], row, strict=True):
+                yield f"TrainedOn {trained}/LossOf {measured}", change
 
 
 def _to_lines(rows: Iterable[State]) -> bytes:
@@ -99,13 +112,10 @@ class Logs:
         }
         for log, lines in new.items():
             _append(log, lines)
-        for key, value in metrics.items():
-            phase, _, name = key.partition("_")
-            if phase in ("train", "eval") and isinstance(value, int | float):
-                tag = _DOPAMINE_TAGS.get(name, name.title().replace("_", ""))
-                self._write_event(
-                    metrics["iteration"], summary=scalar(f"{phase.title()}/{tag}", value)
-                )
+        for tag, value in _scalars(metrics):
+            if isinstance(value, int | float):
+                summary = Summary(value=[Summary.Value(tag=tag, simple_value=value)])
+                self._write_event(metrics["iteration"], summary=summary)
         self._events.flush()
 
     def close(self) -> None:

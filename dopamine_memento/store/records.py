@@ -47,6 +47,22 @@ class Manifest(TypedDict):
     at_default: NotRequired[list[str]]  # The settings whose value was their Python default.
 
 
+class _PlayedScores(TypedDict):
+    play_steps: int
+    before: list[_Numbers]  # By context and episode.
+    control: list[_Numbers]
+    after: list[list[_Numbers]]
+
+
+class Measurement(TypedDict):
+    contexts: list[str]
+    relative_change: list[_Numbers]
+    scores: NotRequired[_PlayedScores]
+
+
+PROBE_MATRICES = "probe_matrices"
+
+
 class MetricsRow(TypedDict):
     iteration: int
     agent_steps: int
@@ -54,6 +70,7 @@ class MetricsRow(TypedDict):
     train_average_return: float | None
     train_max_return: float | None
     eval_average_return: NotRequired[float | None]
+    probe_matrices: NotRequired[Measurement]
 
 
 EpisodeRow = TypedDict("EpisodeRow", {"phase": str, "iteration": int, "return": float})
@@ -161,11 +178,6 @@ class DiagnosisRecord(TypedDict):
     confidence: float  # Of each fork's interval.
     averaging: _Averaging
     best: _Best
-
-
-class Measurement(TypedDict):
-    contexts: list[str]
-    relative_change: list[_Numbers]
 
 
 @functools.cache

@@ -115,6 +115,14 @@ class RunDirectory:
     def late_weights(self) -> Path:
         return self.path / "late_weights"
 
+    def interference_at(self, iteration: int | None) -> Path:
+        """The measurement of a kept policy, or else of the newest checkpoint."""
+        middle = "" if iteration is None else f".iteration-{iteration:06d}"
+        return self.interference.with_suffix(f"{middle}.json")
+
+    def earlier_interference(self) -> list[Path]:
+        return sorted(self.path.glob(f"interference.iteration-{'[0-9]' * 6}.json"))
+
     def check_unclaimed(self) -> None:
         """Links to scratch space may come first, as nothing behind them is ever overwritten."""
         links = [p for p in (self.checkpoints, self.policies) if p.is_symlink() and p.is_dir()]
@@ -207,6 +215,14 @@ class RunDirectory:
         new = f"iteration-{iteration:06d}-{inventory.policy_tag}"
         return self.policies / self._policy_names(inventory).get(iteration, new)
 
+    def kept_policy_path(self, iteration: int) -> Path:
+        if iteration not in (kept := self.kept_policies()):
+            raise UserError(
+                f"No policy was kept at iteration {iteration}, only at {kept}, in {self.path}. "
+                "Runner.keep_policy_period keeps them."
+            )
+        return self.policy_path(iteration)
+
     def kept_policies(self) -> list[int]:
         """The iterations after which the weights were kept."""
         return list(self._policy_names(self.inventory()))
@@ -253,6 +269,10 @@ class SweepLayout:
         self.path = Path(path).expanduser()
         self.record = self.path / "sweep.json"
         self.jobs = self.path / "jobs"
+
+    @property
+    def exists(self) -> bool:
+        return self.record.is_file() and self.jobs.is_dir()
 
     def check_ours(self) -> None:
         if not self.record.exists():

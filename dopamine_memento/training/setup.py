@@ -6,11 +6,13 @@ import math
 from collections.abc import Callable
 from typing import cast
 
+import gin
 import gymnasium
 
 from dopamine_memento import devices
 from dopamine_memento.agents import create_agent
 from dopamine_memento.agents.agent import Agent, RunSpec, Weights
+from dopamine_memento.agents.replay_agent import ReplayAgent
 from dopamine_memento.envs import checks, minatar, procgen, tasks  # noqa: F401 (gin names)
 from dopamine_memento.envs.gym import GymGame
 from dopamine_memento.envs.lane import LaneSettings
@@ -20,6 +22,7 @@ from dopamine_memento.messages import UserError, ignore
 from dopamine_memento.rewards import cts, no_op  # noqa: F401 (gin names)
 from dopamine_memento.rewards.transforms import RewardChain
 from dopamine_memento.store.weights import AVERAGE
+from dopamine_memento.training.measuring import Probes
 from dopamine_memento.training.remedies import Remedies
 from dopamine_memento.training.runner import Runner, create_runner
 
@@ -34,6 +37,7 @@ class Stream(enum.IntEnum):
     SCORING = 5
     INTERFERENCE = 6
     HOOKS = 7
+    PROBES = 8
 
     def seed(self, runner: Runner, stage: int, number: int = 0) -> list[int]:
         return [runner.seed, stage, int(self), number]
@@ -68,12 +72,15 @@ class Setup:
         if self.check and not runner.evaluation_steps:
             raise UserError("Runner.learning_check needs evaluation; see create_runner.schedule.")
         self.remedies = Remedies()
+        self.probes = Probes() if gin.get_bindings("Probes") else None
         self.game = create_game(runner)
         spec, limit = self.game.spec, runner.max_steps_per_episode
         if limit > (spec.max_episode_steps or math.inf):
             reason = f"{spec.game} itself ends an episode after {spec.max_episode_steps:,} steps"
             ignore("Runner", "max_steps_per_episode", because=reason)
         self.agent = build_agent(runner, spec, stage, skip_exploration)
+        if self.probes and isinstance(self.agent, ReplayAgent):
+            ignore("Probes", "rollout_steps", because="this agent has a replay")
         self.lane = LaneSettings(self.game, self.agent.stack_size, limit, runner.context_fn)
         transforms = [create(spec) for create in runner.reward_transforms]
         self.rewards = RewardChain(transforms, runner.clip_rewards)
@@ -119,6 +126,10 @@ class Setup:
 
     def open_training_envs(self, num_lanes: int | None = None) -> EnvPool:
         return self._open_pool(num_lanes or self.runner.num_envs, capture_plateaus=True)
+
+    def open_measuring_envs(self, num_lanes: int, beside: EnvPool | None = None) -> EnvPool:
+        """They play as those of training do, and keep no plateaus."""
+        return self._open_pool(num_lanes, beside)
 
     def open_evaluation_envs(
         self, num_lanes: int | None = None, beside: EnvPool | None = None

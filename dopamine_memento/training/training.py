@@ -58,8 +58,12 @@ class Training:
         hooks: Mapping[str, Hook],
         start_states: Sequence[Snapshot],
         steps_before: int = 0,
+        observers: Sequence[Hook] = (),
     ) -> None:
-        """`hooks` are by the name of their part of a checkpoint."""
+        """`hooks` are by the name of their part of a checkpoint.
+
+        `observers` are hooks without a state. They come first, so the others see what they add.
+        """
         self.steps_before = steps_before  # Those of a fork's parent.
         self.last_step = steps_before + setup.runner.planned_steps
         self.agent = setup.agent
@@ -67,6 +71,7 @@ class Training:
         # Where the run's own episodes begin. `None` is the game's start.
         self.start_states: list[Snapshot | None] = list(start_states) or [None]
         self._setup, self._runner, self._hooks = setup, setup.runner, hooks
+        self._all_hooks = [*observers, *hooks.values()]
         self._launch_states = start_states
         self._checkpoints = Checkpoints(directory.checkpoints)
         self._progress = Progress()
@@ -122,7 +127,7 @@ class Training:
             log = logs.Logs(self.directory, self._progress.iterations)
             resources.callback(log.close)
             on_ready()
-            for hook in self._hooks.values():
+            for hook in self._all_hooks:
                 self._call([hook], "start")
                 resources.callback(hook.close)
             self._rounds = resources.enter_context(contextlib.closing(self._open_rounds()))
@@ -217,7 +222,7 @@ class Training:
             metrics |= {"train_average_return": None, "train_average_length": None}
         if (ended_by := self._ended_by()) not in (None, "num_iterations"):
             metrics["ended_by"] = ended_by
-        self._call(self._hooks.values(), "after_iteration", metrics)
+        self._call(self._all_hooks, "after_iteration", metrics)
         # A hook's entry may be an array, or the mean of nothing.
         text = json.dumps(metrics, default=lambda value: value.tolist())
         metrics = json.loads(text, parse_constant=lambda _: None)
@@ -245,7 +250,7 @@ class Training:
                 ]
                 recent = np.mean([row["return"] for row in progress.episodes[-20:]])
                 self._bar.set_postfix_str(f"score {recent:.1f}", refresh=False)
-            self._call(self._hooks.values(), "after_round", episodes)
+            self._call(self._all_hooks, "after_round", episodes)
 
     def _evaluate(self) -> tuple[list[State], State]:
         iteration, began = self._progress.iterations, time.monotonic()

@@ -12,6 +12,7 @@ from dopamine_memento.config.configuration import Config
 from dopamine_memento.config.gin_files import import_named
 from dopamine_memento.config.setting_kinds import RESUMABLE
 from dopamine_memento.interfaces import State
+from dopamine_memento.interference.probes import Prober
 from dopamine_memento.memento import plateaus
 from dopamine_memento.memento.forks import PARENT_DIR, Fork, Origin, open_parent
 from dopamine_memento.memento.inheritance import Inheritance, Memento, inherit
@@ -63,6 +64,7 @@ def train_with(directory: RunDirectory, config: Config) -> None:
         fork = origin.summary if origin else stored and stored.manifest.get("fork")
         steps_before = fork["parent_steps"] if fork else 0
         hooks = create_hooks(setup, steps_before)
+        probers = [Prober(setup, setup.probes)] if setup.probes else []
         config.check_all_used()
         operative = config.operative()
         if not stored:
@@ -102,7 +104,7 @@ def train_with(directory: RunDirectory, config: Config) -> None:
             if memento and memento.weights == "parent":
                 path = directory.inherited / "weights"
                 setup.weights = arrange(read_arrays(path), setup.weight_shapes, path)
-            training = Training(setup, directory, hooks, start_states, steps_before)
+            training = Training(setup, directory, hooks, start_states, steps_before, probers)
             training.run(describe, origin.restore if origin else None)
             directory.write_manifest(manifest, finished=True)
 

@@ -5,16 +5,19 @@ from dopamine_memento.reports.figures.curves import (
     learning_curves,
     procgen_curves,
 )
-from dopamine_memento.reports.figures.diagnosis import fork_gains
+from dopamine_memento.reports.figures.diagnosis import fork_gains, named_causes
 from dopamine_memento.reports.figures.improvement import improvement_bars, improvement_curves
 from dopamine_memento.reports.figures.interference import (
-    interference_matrices,
     interference_traces,
     sampling_shares,
 )
+from dopamine_memento.reports.figures.intervals import estimates
+from dopamine_memento.reports.figures.matrices import interference_matrices, matrix_history
 from dopamine_memento.reports.figures.plateaus import launch_screens, score_trajectories
+from dopamine_memento.reports.figures.probes import probe_curves
 
 __all__ = [
+    "estimates",
     "experiment_curves",
     "fork_gains",
     "improvement_bars",
@@ -23,6 +26,9 @@ __all__ = [
     "interference_traces",
     "launch_screens",
     "learning_curves",
+    "matrix_history",
+    "named_causes",
+    "probe_curves",
     "procgen_curves",
     "sampling_shares",
     "score_trajectories",

@@ -2,8 +2,8 @@
 
 import numpy as np
 import pandas as pd
-from matplotlib.lines import Line2D
 
+from dopamine_memento.messages import UserError
 from dopamine_memento.reports.figures import style
 from dopamine_memento.reports.findings import compares_across_starts
 from dopamine_memento.reports.normalised import normalise
@@ -15,7 +15,6 @@ _TITLES = {
     "train_max_return": "Highest training return",
     "eval_average_return": "Mean evaluation return",
 }
-_MAX_POINTS_WITH_MARKERS = 30
 
 
 def _curve(study: Study, run: Run, metric: str) -> pd.DataFrame:
@@ -24,6 +23,8 @@ def _curve(study: Study, run: Run, metric: str) -> pd.DataFrame:
             "game": run.game,
             "variant": study.variant_of[run].label,
             "run": run.name,
+            "alone": "" if run.finished else run.name,
+            "iteration": run.metrics["iteration"],
             "frames": run.frames_before + run.metrics["frames"],
             metric: run.metrics[metric],
         }
@@ -42,36 +43,49 @@ def _plateau(study: Study, game: str, metric: str) -> float | None:
     return float(np.mean(scores)) if scores and metric == "train_average_return" else None
 
 
-def learning_curves(study: Study, metric: str = "train_average_return") -> style.Chart:
-    """A line per run. A Memento run or a fork goes on from its parent's last frame."""
-    curves = {run: _curve(study, run, metric) for run in study.runs}
-    numbers = pd.concat(curves.values())
-    games = study.games if numbers[metric].notna().any() else []
-    size = (8, 4.5) if len(games) == 1 else (3.6, 2.9)
+def _with_published(ours: pd.DataFrame, published: pd.DataFrame) -> pd.DataFrame:
+    """They go on for 200M frames, so they stop with their first point at or past our last."""
+    games = {game.lower(): game for game in ours["game"].unique()}
+    theirs = published.assign(game=published["game"].str.lower().map(games))
+    end = theirs["game"].map(ours.groupby("game")["frames"].max())
+    theirs = theirs[theirs["frames"] * theirs["iteration"] / (theirs["iteration"] + 1) < end]
+    theirs = theirs.assign(variant="Dopamine: " + theirs["agent"], run="published", alone="")
+    return pd.concat([ours, theirs[ours.columns]])
+
+
+def learning_curves(
+    study: Study, metric: str = "train_average_return", published: pd.DataFrame | None = None
+) -> style.Chart:
+    """Each variant's mean over its seeds, in a band of one standard error to each side.
+
+    A Memento run or a fork goes on from its parent's last frame, and an unfinished run has a faint
+    line of its own. `published` are curves from `load_published`.
+    """
+    rows = pd.concat([_curve(study, run, metric) for v in study.variants for run in v.originals])
+    looks = style.looks([variant.label for variant in study.variants])
+    if published is not None:
+        if metric not in published:
+            raise UserError(f"The published curves hold no {metric}.")
+        rows = _with_published(rows, published)
+        for label in sorted(set(rows["variant"]) - set(looks)):
+            looks[label] = style.look(len(looks)) | {"linestyle": "--"}
+    keys = ["game", "variant", "alone"]
+    lines = style.over_seeds(rows, metric, keys)
+    numbers = rows.merge(lines.drop(columns="frames")).drop(columns="alone")
+    games = study.games if rows[metric].notna().any() else []
+    size = (6.4, 3.6) if len(games) == 1 else (3.6, 2.9)
     chart, grid = style.panels(numbers, len(games), 3 if len(games) <= 9 else 5, *size)
-    colours = {variant: style.colour(number) for number, variant in enumerate(study.variants)}
-    legend = {style.plain(v.label): Line2D([], [], color=colours[v]) for v in study.variants}
-    for axes, game in zip(grid, games, strict=True):
-        for run in (run for run in study.runs if run.game == game):
-            values = curves[run][metric]
-            # Iterations without an episode are gaps, and a point between two has no line.
-            alone = values.notna() & values.shift(1).isna() & values.shift(-1).isna()
-            axes.plot(
-                curves[run]["frames"].to_numpy(),
-                values.to_numpy(),
-                color=colours[study.variant_of[run]],
-                linewidth=1.2,
-                alpha=0.8,
-                marker=".",
-                markevery=(alone | (len(values) <= _MAX_POINTS_WITH_MARKERS)).tolist() or None,
-            )
-        if (plateau := _plateau(study, game, metric)) is not None:
+    axes_of, plateaus = dict(zip(games, grid, strict=True)), {}
+    for (game, variant, alone), line in lines.groupby(keys):
+        style.band(axes_of[str(game)], line, looks[str(variant)], bool(alone))
+    for game, axes in axes_of.items():
+        if len(study.variants) > 1 and (plateau := _plateau(study, game, metric)) is not None:
             kind = "highest score" if metric == "train_max_return" else "final score"
-            label = style.plain(f"{study.baselines[0].label}: {kind}")
-            legend[label] = axes.axhline(plateau, color="black", linestyle=":", linewidth=1)
+            level = axes.axhline(plateau, color="black", linestyle=":", linewidth=1)
+            plateaus[f"{study.baselines[0].label}: {kind}"] = level
         style.frames_axis(axes, title=style.plain(game))
     chart.supylabel(_TITLES[metric], fontsize="medium")
-    style.legend_below(chart, legend)
+    style.legend_of(chart, looks, **plateaus)
     return chart
 
 

@@ -1,12 +1,17 @@
 """A diagnosis's answer as one figure."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from matplotlib.lines import Line2D
 
 from dopamine_memento.interfaces import State
 from dopamine_memento.reports import diagnosis_findings as findings
+from dopamine_memento.reports.diagnosis_summary import Group
 from dopamine_memento.reports.figures import style
+from dopamine_memento.reports.figures.intervals import Panel, Point, estimates
 from dopamine_memento.reports.findings import format_share
+from dopamine_memento.reports.statistics import Estimate
 
 _NAMED, _NOT_NAMED, _NO_TEST = style.colour(4), "#666666", style.colour(0)
 
@@ -14,7 +19,7 @@ _NAMED, _NOT_NAMED, _NO_TEST = style.colour(4), "#666666", style.colour(0)
 def fork_gains(record: State) -> style.Chart:
     """Each fork's gain with its interval and its replicates, from a `DiagnosisResult`'s record."""
     table, forks = findings.gains(record), list(record["forks"].values())
-    chart, (axes,) = style.panels(table, 1, 1, 8, 1.1 + 0.46 * len(table))
+    chart, (axes,) = style.panels(table, 1, 1, 6.2, 1.2 + 0.4 * len(table))
     labels, percents = [], []
     sources = [*forks, record["averaging"], record["best"]]
     for y, (row, gain) in enumerate(zip(table.to_dict("records"), sources, strict=True)):
@@ -51,8 +56,19 @@ def fork_gains(record: State) -> style.Chart:
         entries.values(),
         entries,
         loc="outside lower center",
-        ncols=len(entries),
+        ncols=2,
         frameon=False,
         fontsize="small",
     )
     return chart
+
+
+def named_causes(groups: Sequence[Group]) -> style.Chart:
+    """For each variant, how often each cause was named where it was tested."""
+
+    def panel(group: Group) -> Panel:
+        shares = {cause: 100 * group.named[cause] / times for cause, times in group.tested.items()}
+        points = [Point(findings.cause_name(c), Estimate(share)) for c, share in shares.items()]
+        return Panel(f"Diagnoses of {group.label} (%)", points, marks_zero=True)
+
+    return estimates([*map(panel, groups)])

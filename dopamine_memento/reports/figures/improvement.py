@@ -15,7 +15,9 @@ _LINEAR_UP_TO_PERCENT = 100
 
 def improvement_bars(comparison: Comparison) -> style.Chart:
     """A bar per game. One over a zero baseline is infinite: it is hatched, and marked ∞."""
-    table = comparison.by_game().sort_values("improvement_percent")
+    table = comparison.by_game()
+    table[["low", "high"]] = [comparison.on([game]).median()[1:] for game in table["game"]]
+    table = table.sort_values("improvement_percent")
     percent = table["improvement_percent"].to_numpy()
     reach = 1.3 * np.abs(percent[np.isfinite(percent)]).max(initial=10)
     chart, (axes,) = style.panels(table, 1, 1, max(7, 1.5 + 0.2 * len(table)), 4.6)
@@ -24,9 +26,16 @@ def improvement_bars(comparison: Comparison) -> style.Chart:
     for bar, value in zip(bars, percent, strict=True):
         if np.isinf(value):
             bar.set(hatch="//", alpha=0.5)
+    bounds = table[["low", "high"]].clip(-reach, reach)
+    axes.vlines(np.arange(len(table)), bounds["low"], bounds["high"], "0.35", linewidth=0.9)
     crowded = len(table) > 8
     labels = [statistics.format_number(value, signed=True) for value in percent]
-    axes.bar_label(bars, labels, padding=2, fontsize=7 if crowded else 9, rotation=90 * crowded)
+    heights = np.clip(percent, -reach, reach)
+    tops = np.where(percent < 0, np.fmin(heights, bounds["low"]), np.fmax(heights, bounds["high"]))
+    for x, (label, top) in enumerate(zip(labels, tops, strict=True)):
+        look = {"fontsize": 7 if crowded else 9, "rotation": 90 * crowded, "ha": "center"}
+        offset, side = ((0, -2), "top") if top < 0 else ((0, 2), "bottom")
+        axes.annotate(label, (x, top), offset, textcoords="offset points", va=side, **look)
     if reach > 3 * _LINEAR_UP_TO_PERCENT:
         axes.set_yscale("symlog", linthresh=_LINEAR_UP_TO_PERCENT)
         axes.yaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
@@ -41,31 +50,10 @@ def improvement_bars(comparison: Comparison) -> style.Chart:
     return chart
 
 
-def _median_curve(comparison: Comparison) -> pd.DataFrame:
-    """An iteration without an episode repeats the run's last return, so the games stay the same."""
-    runs = [run for run in comparison.runs if run.game in comparison.games]
-    metric = "eval_average_return" if runs[0].judged_on_evaluation else "train_average_return"
-    returns = pd.concat([run.metrics[metric].ffill() for run in runs], axis=1)
-    frames = pd.concat([run.frames_before + run.metrics["frames"] for run in runs], axis=1)
-    games = np.array([run.game for run in runs])
-    percent = [
-        statistics.improvement(
-            returns.to_numpy()[:, games == game].mean(axis=1),
-            float(np.mean(comparison.baselines[game])),
-        )
-        for game in comparison.games
-    ]
-    with np.errstate(invalid="ignore"):
-        median = np.median(percent, axis=0)
-    return pd.DataFrame(
-        {"comparison": comparison.title, "frames": frames.mean(axis=1), "median_percent": median}
-    )
-
-
 def improvement_curves(comparisons: Sequence[Comparison]) -> style.Chart:
     """The median over games of the return's improvement on the baseline's final score."""
     drawn = [comparison for comparison in comparisons if comparison.runs]
-    curves = [_median_curve(comparison) for comparison in drawn]
+    curves = [comparison.median_curve() for comparison in drawn]
     numbers = pd.concat([pd.DataFrame(), *curves])
     chart, (axes,) = style.panels(numbers, min(1, len(curves)), 1, 8, 4.5)
     legend = {}
@@ -75,7 +63,7 @@ def improvement_curves(comparisons: Sequence[Comparison]) -> style.Chart:
         (legend[style.plain(label, 90)],) = axes.plot(
             curve["frames"],
             percent,
-            color=style.colour(comparison.variant_number),
+            **style.look(comparison.variant_number),
             marker=".",
             markersize=4,
         )

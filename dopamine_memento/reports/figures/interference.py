@@ -1,61 +1,21 @@
-"""Interference and sampling dynamics: the paper's Figures 6, 7 and 8."""
+"""Loss traces and sampling dynamics: the paper's Figures 6 and 8."""
 
 from collections.abc import Sequence
 
 import matplotlib
 import numpy as np
 import pandas as pd
-from matplotlib.colors import Normalize, SymLogNorm
 from matplotlib.lines import Line2D
 
 from dopamine_memento.reports.figures import style
 from dopamine_memento.reports.results import Run
 from dopamine_memento.store.log_reading import read_rows
 
-_MAX_ANNOTATED_CONTEXTS = 10
 _SAMPLING_CONTEXTS = 6
 
 
 def _ordered_colours(count: int) -> np.ndarray:
     return matplotlib.colormaps["viridis"](np.linspace(0, 0.9, count))
-
-
-def interference_matrices(runs: Sequence[Run], key: str = "relative_change") -> style.Chart:
-    """Red is a rise in loss, blue a fall, grey a gap. `key` names a matrix of the file."""
-    measured = {run: m for run in runs if (m := run.interference) and m["contexts"] and key in m}
-    numbers = pd.DataFrame(
-        {"run": run.name, "trained": trained, "measured": other, key: value}
-        for run, m in measured.items()
-        for trained, row in zip(m["contexts"], m[key], strict=True)
-        for other, value in zip(m["contexts"], row, strict=True)
-    )
-    chart, grid = style.panels(numbers, len(measured), 2, 5.8, 5)
-    is_cosine = key == "gradient_cosines"
-    # Opposed gradients interfere, so there the negative end is the red one.
-    colours = matplotlib.colormaps["RdBu" if is_cosine else "RdBu_r"].with_extremes(bad="0.75")
-    for axes, (run, m) in zip(grid, measured.items(), strict=True):
-        matrix, labels = np.array(m[key], float) * (1 if is_cosine else 100), m["contexts"]
-        limit = 1 if is_cosine else np.abs(matrix[np.isfinite(matrix)]).max(initial=1)
-        # Past 100%, a linear scale would let one large entry wash out the rest.
-        wide = limit > 100
-        norm = SymLogNorm(20, vmin=-limit, vmax=limit) if wide else Normalize(-limit, limit)
-        chart.colorbar(
-            axes.imshow(matrix, colours, norm),
-            label="Cosine" if is_cosine else "Change in loss (%)",
-            shrink=0.8,
-            format="{x:g}",
-        )
-        for (row, column), value in np.ndenumerate(matrix):
-            if len(labels) <= _MAX_ANNOTATED_CONTEXTS:
-                text = "n/a" if np.isnan(value) else f"{value:+z.{2 if is_cosine else 0}f}"
-                ink = "white" if abs(norm(np.nan_to_num(value)) - 0.5) > 0.3 else "black"
-                axes.text(column, row, text, ha="center", va="center", fontsize=8, color=ink)
-        axes.set_xticks(range(len(labels)), labels, rotation=45, ha="right")
-        axes.set_yticks(range(len(labels)), labels)
-        name = style.plain(m.get("context_function", "context"))
-        axes.set(xlabel=f"Measured on ({name})", ylabel=f"Trained on ({name})")
-        axes.set_title(style.run_title(run, 50), fontsize="medium")
-    return chart
 
 
 def interference_traces(run: Run) -> style.Chart:

@@ -3,13 +3,16 @@
 import io
 import math
 import textwrap
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import Any
 
+import matplotlib
 import numpy as np
 import pandas as pd
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from dopamine_memento.messages import UserError
@@ -17,6 +20,10 @@ from dopamine_memento.reports.results import Run
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart. Parents come first.
 COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#D55E00", "#56B4E9", "#000000", "#999999")
+_DASHES = ("-", "-.", ":")  # For variants beyond the colours.
+_MAX_POINTS_WITH_MARKERS = 30
+
+Look = dict[str, Any]
 
 
 class NothingToDrawError(UserError):
@@ -25,6 +32,41 @@ class NothingToDrawError(UserError):
 
 def colour(number: int) -> str:
     return COLOURS[number % len(COLOURS)]
+
+
+def look(number: int) -> Look:
+    return {"color": colour(number), "linestyle": _DASHES[number // len(COLOURS) % len(_DASHES)]}
+
+
+def looks(labels: Sequence[str]) -> dict[str, Look]:
+    return {label: look(number) for number, label in enumerate(labels)}
+
+
+def over_seeds(rows: pd.DataFrame, column: str, keys: Sequence[str]) -> pd.DataFrame:
+    """For each iteration of each line that `keys` name: the mean, with its standard error."""
+    return (
+        rows.groupby([*keys, "iteration"])
+        .agg(
+            frames=("frames", "mean"),
+            mean=(column, "mean"),
+            standard_error=(column, "sem"),
+            seeds=(column, "count"),
+        )
+        .reset_index()
+    )
+
+
+def band(
+    axes: Axes, line: pd.DataFrame, look: Look, is_faint: bool = False, factor: float = 1
+) -> None:
+    """One line of `over_seeds`. A point between two gaps has no line, so it gets a marker."""
+    frames, mean, error = line["frames"], factor * line["mean"], factor * line["standard_error"]
+    is_alone = mean.notna() & mean.shift(1).isna() & mean.shift(-1).isna()
+    marked = (is_alone | (len(mean) <= _MAX_POINTS_WITH_MARKERS)).tolist()
+    weight = {"linewidth": 0.7, "alpha": 0.6} if is_faint else {"linewidth": 1.4}
+    axes.plot(frames.to_numpy(), mean.to_numpy(), marker=".", markevery=marked, **weight, **look)
+    if error.notna().any():
+        axes.fill_between(frames, mean - error, mean + error, color=look["color"], alpha=0.2, lw=0)
 
 
 def plain(text: str, width: int = 60) -> str:
@@ -38,6 +80,11 @@ class Chart(Figure):
 
     numbers: pd.DataFrame
 
+    def savefig(self, *arguments: Any, **options: Any) -> None:
+        # Publishers refuse Matplotlib's default, which is Type 3 fonts.
+        with matplotlib.rc_context({"pdf.fonttype": 42, "ps.fonttype": 42}):
+            super().savefig(*arguments, **options)
+
     def _repr_png_(self) -> bytes:
         """Notebooks show a chart through this, without pyplot."""
         buffer = io.BytesIO()
@@ -46,7 +93,12 @@ class Chart(Figure):
 
 
 def panels(
-    numbers: pd.DataFrame, count: int, columns: int, width: float, height: float
+    numbers: pd.DataFrame,
+    count: int,
+    columns: int,
+    width: float,
+    height: float,
+    **grid_options: Any,
 ) -> tuple[Chart, list[Axes]]:
     """A chart with `count` panels, each of the given size in inches."""
     if not count:
@@ -55,7 +107,7 @@ def panels(
     rows = math.ceil(count / columns)
     figure = Chart(figsize=(columns * width, rows * height), layout="constrained")
     figure.numbers = numbers
-    grid = list(np.ravel(figure.subplots(rows, columns, squeeze=False)))
+    grid = list(np.ravel(figure.subplots(rows, columns, squeeze=False, **grid_options)))
     for unused in grid[count:]:
         unused.remove()
     for axes in grid[:count]:
@@ -79,6 +131,11 @@ def legend_below(chart: Chart, entries: Mapping[str, Artist]) -> None:
     chart.legend(
         entries.values(), entries, loc="outside lower center", ncols=columns, frameon=False
     )
+
+
+def legend_of(chart: Chart, lines: Mapping[str, Look], **more: Artist) -> None:
+    entries = {label: Line2D([], [], **look) for label, look in lines.items()} | more
+    legend_below(chart, {plain(label): artist for label, artist in entries.items()})
 
 
 def run_title(run: Run, width: int = 34) -> str:

@@ -147,6 +147,13 @@ def analysis(game: str, seconds: float, scratch: Path) -> Iterator[Row]:
     yield Row("Report on that run", timed(write_report, scratch)[1], "s")
 
 
+def probes(game: str, seconds: float, scratch: Path) -> Iterator[Row]:
+    """MinAtar trains fastest, so its probes weigh most. The probed run does all the compiling."""
+    probed = timed(train, scratch / "probed", ["minatar/dqn.gin", "probes.gin"])[1]
+    plain = timed(train, scratch / "plain", ["minatar/dqn.gin"])[1]
+    yield Row("minatar/dqn.gin with probes.gin", probed, "s", plain, "without")
+
+
 def start_up(game: str, seconds: float, scratch: Path) -> Iterator[Row]:
     def run(*arguments: str) -> float:
         return timed(subprocess.run, [sys.executable, *arguments], check=True, capture_output=True)[

@@ -41,6 +41,7 @@ GROUPS: dict[str, Sequence[Part]] = {
     "cts": [Part(parts.cts)],
     "experience": [Part(commands.experience, (use,)) for use in ("evaluate", "video", "export")],
     "analysis": [Part(commands.analysis)],
+    "probes": [Part(commands.probes, needs="minatar")],
     "full_buffer": [Part(parts.full_buffer)],
     "start_up": [Part(commands.start_up)],
     "simulated": [Part(simulated.training, x) for x in (("rainbow",), ("rainbow", "fast"))],
