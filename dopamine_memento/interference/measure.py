@@ -60,8 +60,9 @@ def measure_interference(
         raise UserError(f"No run of the sweep in {sweep.path} has finished.")
     if len(runs) < len(planned):
         say(f"Leaving out {len(planned) - len(runs)} of {len(planned)} runs, as unfinished.")
-    for run in runs.values() if iteration is not None else ():
-        run.directory.kept_policy_path(iteration)  # Before hours are spent on the others.
+    if iteration is not None:
+        for run in runs.values():
+            run.directory.kept_policy_path(iteration)  # Before hours are spent on the others.
     # Matrices compare only if their transitions are of one kind.
     plays = any(run.directory.replay_was_dropped for run in runs.values())
     return {

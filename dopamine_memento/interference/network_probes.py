@@ -62,8 +62,8 @@ class NetworkProbes:
         positions = rng.choice(count, min(num_states, count), replace=False)
         pieces = [(examples[piece].observation, mask) for piece, mask in chunks(positions)]
         inside = jax.device_get([self._look_inside(params, *piece) for piece in pieces])
-        features, activity = zip(*inside, strict=True)
-        features = np.concatenate(features)[: len(positions)]
+        features = np.concatenate([piece[0] for piece in inside])[: len(positions)]
+        activity = jax.tree.map(lambda *sums: sum(sums), *(piece[1] for piece in inside))
         if not np.isfinite(features).all():  # The checkpoint will say that training diverged.
             return {}
 
@@ -81,7 +81,7 @@ class NetworkProbes:
         return {
             "alignment": mean_cosine(self._gradient(params, examples[x], 1.0) for x in singles),
             "churn": float(np.mean(changed)),
-            "dormant_share": dormant_share([sum(x) for x in zip(*activity, strict=True)]),
+            "dormant_share": dormant_share(activity),
             "feature_rank": feature_rank(features),
         }
 

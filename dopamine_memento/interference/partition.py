@@ -63,7 +63,7 @@ def check_contexts_are_fixed(settings: MatrixSettings) -> None:
     """Tries the context function on made-up steps, so that it fails before any training."""
     counts = np.arange(_SITUATIONS_CHECKED)
     situations = Situations(counts.astype(float), counts, counts.astype(float))
-    alone = [values_of(situations.at(position), settings)[0] for position in counts]
+    alone = [values_of(situations.at(position), settings)[0] for position in counts.tolist()]
     if not np.allclose(alone, values_of(situations, settings)):
         raise UserError(
             f"Fixed contexts need a {type(settings).__name__}.context_fn that judges each "

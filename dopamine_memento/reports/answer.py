@@ -26,6 +26,7 @@ from dopamine_memento.reports.statistics import Estimate, format_number
 from dopamine_memento.reports.study import Study
 
 _MAX_VARIANTS_NAMED = 3
+_FROM_THE_PLATEAU = "Score from where the parent got stuck"
 _ON_ONE_PART = "Training on one part of the game alone"
 
 
@@ -82,15 +83,15 @@ def _of_stage(stage: Stage, parent: Run) -> Answer:
         verdict = "the same" if not gain.value else "too few or too uniform episodes to judge by"
     sentence = (
         f"Starting where its parent got stuck in {parent.game}, {name} scored {ours}, against "
-        f"{theirs} for the parent after as much more training: {verdict}."
+        f"{theirs} for the parent with the same extra training: {verdict}."
     )
     labels = {"frozen_parent": "Parent", "continued_parent": "Parent, trained on", "memento": name}
     points = [Point(label, statistics.mean(returns[key])) for key, label in labels.items()]
-    panels = [Panel("Score from where the parent got stuck", points)]
+    panels = [Panel(_FROM_THE_PLATEAU, points)]
     if played := parent.interference and other_contexts(parent.interference):
         changes = {"one part": played.change, "all parts": played.change_by_control}
         points = [Point(f"Trained on {x}", change) for x, change in changes.items()]
-        title = f"Change in points won in the other parts, in {played.play_steps} steps"
+        title = f"Change in points won in the other parts\n(over {played.play_steps} steps)"
         panels.append(Panel(title, points, marks_zero=True))
     caption = "One seed. The lines are 95% intervals over episodes."
     plot = Plot.of("answer", "Memento and its controls", caption, figures.estimates, panels)
@@ -101,7 +102,13 @@ def _interference_in(run: Run) -> list[str]:
     """Scores come before losses, since a loss also rises where nothing is lost."""
     measured: State = run.interference or measurements.newest(run, "probe") or {}
     start = _ON_ONE_PART
-    if measured and (played := other_contexts(measured)) and played.change.has_interval:
+    played = other_contexts(measured) if measured else None
+    if played and played.is_uniform:
+        change = played.change.value
+        effect = f"changed by {format_number(change, True)}" if change else "did not change"
+        text = f"{start} {effect} the points won in the other parts, in every episode"
+        return [f"{text}{narrative.staleness(run)}."]
+    if played and played.change.has_interval:
         amounts = f"{format_number(played.after.mean())} points against "
         amounts += format_number(played.before.mean())
         if not played.change.sign:
@@ -174,7 +181,10 @@ def _of_variants(study: Study, comparisons: Sequence[Comparison]) -> Answer:
         sentences.append(f"{_ON_ONE_PART} left the loss on the other parts {hurt}.")
 
     if len(games) == 1:
-        panels = [Panel("Final score", _seeds(comparisons, games[0]))]
+        controlled = [c for c in comparisons if c.over == CONTINUED_PARENT]
+        plain = [c for c in comparisons if c.over != CONTINUED_PARENT]
+        titled = {_FROM_THE_PLATEAU: controlled, "Final score": plain}
+        panels = [Panel(title, _seeds(each, games[0])) for title, each in titled.items() if each]
         if losses and games[0] in losses[0].games:
             points = _seeds(losses, games[0], lambda factor: 100 * (factor - 1))
             panels.append(Panel("Change in loss on the rest of the game (%)", points, True))

@@ -81,9 +81,10 @@ def headline(record: State) -> list[str]:
     """The largest cause and the best agent, a sentence each."""
     best, parent = record["best"], statistics.fmean(record["parent"]["episodes"])
     outcome = (
-        f"The best agent found scores {format_number(best['mean'])}, against "
-        f"{format_number(best['baseline'])} after {_CHANGES[CONTROL]} and {format_number(parent)} "
-        "for the parent" + ", a lead that may be chance" * (estimate(best).sign <= 0 < best["gain"])
+        f"The best agent found scores {format_number(best['mean'])}, where the parent scored "
+        f"{format_number(parent)}"
+        + f", but it is not clearly ahead of {_CHANGES[CONTROL]}"
+        * (estimate(best).sign <= 0)
     )
     if not (named := _named(record)):
         tried = count(len(record["forks"]), "change")

@@ -43,8 +43,8 @@ def interference_section(study: Study) -> Section:
         caption = "Lines are medians over games, with the seeds of each averaged."
     caption += " The change in loss covers the contexts that the agent has reached by then."
     probes = Plot.of("probes", "Probes through training", caption, figures.probe_curves, study)
-    folded = [Text("In full", [*narrative.describe_interference(study)]), last, *others]
-    folded += [*_of_single_runs(study), _by_run(study)]
+    folded: list[Item] = [Text("In full", [*narrative.describe_interference(study)]), last]
+    folded += [*others, *_of_single_runs(study), _by_run(study)]
     return Section("Interference", [_by_variant(study), loss, score, probes], folded)
 
 
@@ -55,7 +55,8 @@ def _matrix(study: Study, kind: str, key: str) -> Plot:
 
 
 def _of_single_runs(study: Study) -> Iterator[Item]:
-    repeated = [run for run in study.runs if len(run.probes or run.earlier_interference) > 1]
+    own = [run for run in study.runs if run not in study.forked_from and not run.fork]
+    repeated = [run for run in own if len(run.probes or run.earlier_interference) > 1]
     for number, run in enumerate(study.examples(repeated, 1)[0], 1):
         title, draw = f"The matrix of {run.name} through training", figures.matrix_history
         yield Plot.of(f"matrix_history_{number}", title, f"{_RED}.", draw, run)

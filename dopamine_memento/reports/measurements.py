@@ -45,7 +45,7 @@ def others_change(runs: Sequence[Run], kind: str) -> dict[Run, float]:
             if np.isfinite(matrix).any():
                 matrices[run] = matrix
     if have_same_contexts(list(matrices), kind):
-        shared = np.isfinite(list(matrices.values())).all(axis=0)
+        shared = np.isfinite(np.array([*matrices.values()])).all(axis=0)
         return {run: float(m[shared].mean()) for run, m in matrices.items() if shared.any()}
     return {run: float(np.nanmean(matrix)) for run, matrix in matrices.items()}
 

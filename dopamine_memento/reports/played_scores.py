@@ -29,6 +29,11 @@ class OtherContexts(NamedTuple):
     play_steps: int
 
     @property
+    def is_uniform(self) -> bool:
+        """Whether all episodes changed alike, as in a game without noise."""
+        return len(self.before) > 1 and not np.ptp(self.after - self.before)
+
+    @property
     def change(self) -> Estimate:
         return statistics.mean(self.after - self.before)
 
@@ -47,5 +52,5 @@ def other_contexts(measured: State) -> OtherContexts | None:
         return None
     scores, (rows, columns) = measured["scores"], np.nonzero(is_other)
     before, after, control = (np.array(scores[x], float) for x in ("before", "after", "control"))
-    means = (x.mean(axis=0) for x in (before[columns], after[rows, columns], control[columns]))
-    return OtherContexts(*means, scores["play_steps"])
+    before, after, control = np.mean([before[columns], after[rows, columns], control[columns]], 1)
+    return OtherContexts(before, after, control, scores["play_steps"])

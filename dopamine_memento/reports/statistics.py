@@ -56,9 +56,10 @@ class Estimate(NamedTuple):
 def format_number(value: float | np.floating | None, signed: bool = False) -> Shown:
     if value is None or math.isnan(value):
         return Shown("n/a")
+    value = float(value)
     decimals = 0 if abs(value) >= 1000 else 1 if abs(value) >= 100 else 2
     text = f"{value:{'+' if signed else ''}z,.{decimals}f}"
-    return Shown(text.replace("inf", "∞"), float(value))
+    return Shown(text.replace("inf", "∞"), value)
 
 
 def _estimate(value: float, low: float, high: float) -> Estimate:

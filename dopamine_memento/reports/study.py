@@ -8,6 +8,8 @@ import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+import pandas as pd
+
 from dopamine_memento.interfaces import State
 from dopamine_memento.messages import UserError
 from dopamine_memento.reports.results import Diagnosed, ExperimentResult, Run
@@ -104,6 +106,12 @@ class Study:
     def parent_of(self, run: Run) -> Run | None:
         """A Memento run's, if it is here."""
         return self._by_id.get(run.memento["parent_id"]) if run.memento else None
+
+    def on_one_axis(self, run: Run, rows: pd.DataFrame) -> pd.DataFrame:
+        """Counts earlier stages' frames in, and drops what a control copied from its parent."""
+        rows = rows.assign(frames=rows["frames"] + run.frames_before)
+        parent = self.forked_from.get(run)
+        return rows[rows["frames"] > parent.frames] if parent else rows
 
     def examples(self, runs: Sequence[Run], limit: int = _MAX_PANELS) -> tuple[list[Run], str]:
         """One run of each game and variant, for figures with a panel for each, and a note.

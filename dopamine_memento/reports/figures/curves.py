@@ -25,12 +25,11 @@ def _curve(study: Study, run: Run, metric: str) -> pd.DataFrame:
             "run": run.name,
             "alone": "" if run.finished else run.name,
             "iteration": run.metrics["iteration"],
-            "frames": run.frames_before + run.metrics["frames"],
+            "frames": run.metrics["frames"],
             metric: run.metrics[metric],
         }
     )
-    parent = study.forked_from.get(run)
-    return curve[curve["frames"] > parent.frames] if parent else curve
+    return study.on_one_axis(run, curve)
 
 
 def _plateau(study: Study, game: str, metric: str) -> float | None:

@@ -19,7 +19,7 @@ _NAMED, _NOT_NAMED, _NO_TEST = style.colour(4), "#666666", style.colour(0)
 def fork_gains(record: State) -> style.Chart:
     """Each fork's gain with its interval and its replicates, from a `DiagnosisResult`'s record."""
     table, forks = findings.gains(record), list(record["forks"].values())
-    chart, (axes,) = style.panels(table, 1, 1, 6.2, 1.2 + 0.4 * len(table))
+    chart, (axes,) = style.panels(table, 1, 1, 5.4, 1.2 + 0.4 * len(table))
     labels, percents = [], []
     sources = [*forks, record["averaging"], record["best"]]
     for y, (row, gain) in enumerate(zip(table.to_dict("records"), sources, strict=True)):

@@ -33,7 +33,11 @@ def improvement_bars(comparison: Comparison) -> style.Chart:
     heights = np.clip(percent, -reach, reach)
     tops = np.where(percent < 0, np.fmin(heights, bounds["low"]), np.fmax(heights, bounds["high"]))
     for x, (label, top) in enumerate(zip(labels, tops, strict=True)):
-        look = {"fontsize": 7 if crowded else 9, "rotation": 90 * crowded, "ha": "center"}
+        look: style.Look = {
+            "fontsize": 7 if crowded else 9,
+            "rotation": 90 * crowded,
+            "ha": "center",
+        }
         offset, side = ((0, -2), "top") if top < 0 else ((0, 2), "bottom")
         axes.annotate(label, (x, top), offset, textcoords="offset points", va=side, **look)
     if reach > 3 * _LINEAR_UP_TO_PERCENT:

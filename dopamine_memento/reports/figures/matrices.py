@@ -101,8 +101,8 @@ def draw(matrices: Sequence[Matrix], key: str) -> style.Chart:
     norm = SymLogNorm(20, vmin=-limit, vmax=limit) if is_wide else Normalize(-limit, limit)
     for axes, matrix in zip(grid, matrices, strict=True):
         # Fixed contexts may lie beyond all that any of the agents reached.
-        peers = [m.values for m in matrices if m.contexts == matrix.contexts]
-        reached = np.flatnonzero(np.isfinite(peers).any(axis=(0, 1)))
+        peers = np.array([m.values for m in matrices if m.contexts == matrix.contexts])
+        reached = np.flatnonzero(np.isfinite(peers).any(axis=(0, 1))).tolist()
         kept = slice(reached[0], reached[-1] + 1) if len(reached) else slice(None)
         values, labels = factor * matrix.values[kept, kept], matrix.contexts[kept]
         image = axes.imshow(values, colours, norm)
@@ -110,7 +110,7 @@ def draw(matrices: Sequence[Matrix], key: str) -> style.Chart:
             if len(labels) <= _MAX_ANNOTATED_CONTEXTS and not np.isnan(value):
                 ink = "white" if abs(norm(value) - 0.5) > 0.3 else "black"
                 text = f"{value:+z.{decimals}f}" if abs(value) < 1e4 else f"{value:+.0e}"
-                place = {"ha": "center", "va": "center", "in_layout": False}
+                place: style.Look = {"ha": "center", "va": "center", "in_layout": False}
                 axes.text(column, row, text, fontsize=7.5, color=ink, **place)
         axes.set_xticks(range(len(labels)), labels, rotation=45, ha="right")
         axes.set_yticks(range(len(labels)), labels)

@@ -20,12 +20,11 @@ _PROBES = {
 def probe_curves(study: Study) -> style.Chart:
     """A panel for each probe and game, with a line for each variant."""
     tables = [
-        run.probe_values.assign(
+        study.on_one_axis(run, run.probe_values).assign(
             game=run.game,
             variant=variant.label,
             run=run.name,
             alone="" if run.finished else run.name,
-            frames=run.probe_values["frames"] + run.frames_before,
         )
         for variant in study.variants
         for run in variant.originals

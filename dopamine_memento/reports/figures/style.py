@@ -63,7 +63,7 @@ def band(
     frames, mean, error = line["frames"], factor * line["mean"], factor * line["standard_error"]
     is_alone = mean.notna() & mean.shift(1).isna() & mean.shift(-1).isna()
     marked = (is_alone | (len(mean) <= _MAX_POINTS_WITH_MARKERS)).tolist()
-    weight = {"linewidth": 0.7, "alpha": 0.6} if is_faint else {"linewidth": 1.4}
+    weight: Look = {"linewidth": 0.7, "alpha": 0.6} if is_faint else {"linewidth": 1.4}
     axes.plot(frames.to_numpy(), mean.to_numpy(), marker=".", markevery=marked, **weight, **look)
     if error.notna().any():
         axes.fill_between(frames, mean - error, mean + error, color=look["color"], alpha=0.2, lw=0)
