@@ -12,7 +12,7 @@ import numpy as np
 from scipy import signal, stats
 
 from dopamine_memento.reports import statistics
-from dopamine_memento.reports.answer import describe_differences
+from dopamine_memento.reports.answer import clear_differences
 from dopamine_memento.reports.comparisons import Comparison
 from dopamine_memento.reports.played_scores import other_contexts
 from dopamine_memento.reports.statistics import Trend
@@ -58,7 +58,7 @@ def headline(shape, count, seeds, trials):
     for _ in range(trials):
         baseline = {"game": draw(rng, seeds)}
         each = [Comparison("", {"game": draw(rng, seeds)}, baseline, False) for _ in range(count)]
-        claims += "is clearly" in describe_differences(each, "is {1}")
+        claims += bool(clear_differences(each, "{1}"))
     return claims / trials
 
 

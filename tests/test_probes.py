@@ -148,7 +148,11 @@ AGENTS = {
 }
 
 
-@pytest.mark.parametrize("agent", AGENTS)
+@pytest.mark.parametrize(
+    "agent",
+    ["noisy rainbow", "recurrent ppg"]
+    + [pytest.param(name, marks=pytest.mark.slow) for name in ("sac", "pqn", "split dqn")],
+)
 def test_a_probed_run_equals_an_unprobed_one_and_resumes_exactly(agent, tmp_path):
     own = ["Runner.reward_transforms = [@RisingBonus]", "Runner.hooks = [@ProbeReader]"]
     bindings = [*AGENTS[agent], *own]
@@ -194,6 +198,7 @@ def test_other_commands_open_a_probed_run_and_its_contexts_cannot_change(tmp_pat
     ("binding", "error"),
     [
         ("Probes.edges = [2, 1]", "must rise"),
+        ("Probes.context_fn = @score_bins", r"bind Probes\.edges"),
         ("Probes.rollout_steps = 5", "has a replay"),
         ("Probes.context_fn = @score_quantiles", "judges each transition alone"),
     ],

@@ -51,9 +51,9 @@ def test_a_sweep_compares_variants_in_score_and_on_the_contexts_that_all_reached
     assert answer(sweep) == [
         "On Breakout, Rainbow (width=2) scored clearly more than Rainbow (width=1) (+50%); "
         "Rainbow (width=3) showed no clear difference.",
-        "Training on one part of the game alone left the loss on the other parts clearly lower in "
-        "Rainbow (width=2) than in Rainbow (width=1) (-50%); Rainbow (width=3) showed no clear "
-        "difference.",
+        "Training on one part of the game alone raised the loss on the other parts in 7 of 9 runs; "
+        "it ended clearly lower in Rainbow (width=2) than in Rainbow (width=1) (-50%); "
+        "Rainbow (width=3) showed no clear difference.",
     ]
     page = Page(dm.write_report(sweep))
     assert page.text.index("On Breakout") < page.text.index("Improvement")
@@ -72,11 +72,47 @@ def test_a_sweep_compares_variants_in_score_and_on_the_contexts_that_all_reached
 def test_variants_that_were_probed_in_different_ways_are_not_compared(sweep):
     for config in sweep.glob("w2*/operative_config.gin"):
         config.write_text(config.read_text() + "Probes.num_updates = 7\n")
+    assert "in 6 of 6 comparable runs" in answer(sweep)[1]
     found = {c.comparison.label: c for c in measurements.contrasts(Study(sweep))}
     assert sorted((c.games_left_out, len(c.comparison.games)) for c in found.values()) == [
         (0, 1),
         (1, 0),
     ]
+
+
+def test_probes_of_other_moments_or_contexts_give_no_claim(sweep):
+    for path in sweep.glob("w2*/metrics.jsonl"):
+        first, last = map(json.loads, path.read_text().splitlines())
+        del last["probe_matrices"]
+        path.write_text(f"{json.dumps(first)}\n{json.dumps(last)}\n")
+    for path in sweep.glob("w3*/metrics.jsonl"):
+        path.write_text(path.read_text().replace("c2", "c2 to c9"))
+    assert "cannot be compared" in answer(sweep)[1]
+
+
+def test_probing_makes_no_other_variant(tmp_path):
+    fake_run(tmp_path / "plain", "Pong", [1, 2])
+    fake_run(tmp_path / "probed", "Pong", [1, 4], 1, settings="Probes.edges = [10, 20]")
+    assert answer(tmp_path)[0].startswith("Rainbow ended at a training score of 3.00 on Pong")
+
+
+def test_the_answer_says_what_its_verdict_rests_on(tmp_path):
+    """Six games are too few for a sign test of three comparisons, so the seeds must serve."""
+    for width, game, seed in np.ndindex(4, 6, 3):
+        if (width < 2) or (width == 2 and not game) or (width == 3 and not seed):
+            returns, settings = [100 * (1 + width) + seed], f"create_torso.width = {width}"
+            path = tmp_path / f"{width}{game}{seed}"
+            fake_run(path, f"Game{game}", returns, seed, settings=settings)
+    (text,) = answer(tmp_path)
+    assert "(width=2) scored clearly more than Rainbow (width=0) (+198% on 1 game)" in text
+    assert "(width=1) scored clearly more than Rainbow (width=0) (+99%)" in text
+    assert "(width=3) had too few runs to judge by" in text
+
+
+def test_a_gain_over_the_parent_is_said_to_include_the_start_score(tmp_path):
+    fake_run(tmp_path / "parent", "Pong", [10])
+    fake_run(tmp_path / "memento", "Pong", [20], parent_score=10)
+    assert "includes the score that it started with" in answer(tmp_path)[0]
 
 
 def test_curves_are_means_in_bands_of_a_standard_error(sweep):
@@ -165,6 +201,9 @@ def test_published_curves_stop_where_the_users_do(sweep, tmp_path_factory):
     with pytest.raises(dm.UserError, match=r"would be pong\.json"):
         dm.load_published(folder, ["Pong"])
     assert not (sweep / "report.html").exists()
+    fake_run(folder / "run", "breakout", [1], suite="minatar")
+    with pytest.raises(dm.UserError, match="are of Atari games"):
+        dm.write_report(folder, published=folder)
 
 
 def test_a_users_text_stays_text_in_latex():

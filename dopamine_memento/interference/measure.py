@@ -116,7 +116,9 @@ def measure_run(
         defaults = {name: repr(own.get(name)) for name in own.at_default()}
         is_same = origin.items() <= old.items() and defaults | old.get("settings", {}) == written
         is_same &= (old.get("source") == "replay") == (has_replay and not settings.dataset)
-        if reuse and is_same:
+        # Without its replay, a run keeps what its sweep measured from fresh play.
+        is_final = has_replay and run.directory.replay_was_dropped and origin.items() <= old.items()
+        if reuse and (is_same or is_final):
             return old
         say(f"Measuring interference in {run.directory.path}.")
         experience = _gather(run, setup, checkpoint if has_replay else None, settings)

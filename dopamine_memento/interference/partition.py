@@ -7,7 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dopamine_memento.interference.contexts import Situations, quantile_floors, score_events
+from dopamine_memento.interference.contexts import (
+    Situations,
+    name_of,
+    quantile_floors,
+    score_events,
+)
 from dopamine_memento.interference.settings import Interference
 from dopamine_memento.interference.sources import Experience
 from dopamine_memento.messages import UserError
@@ -54,6 +59,14 @@ def with_fixed_contexts[Settings: MatrixSettings](
     `has_context` says that the run has contexts of its own.
     """
     if not settings.edges:
+        if (name := name_of(settings.context_fn)) in (
+            "score",
+            "score_bins",
+        ) and settings.context_fn:
+            own = type(settings).__name__
+            raise UserError(
+                f"Fixed contexts of {name} need the scores that part them: bind {own}.edges."
+            )
         function = settings.context_fn or (None if has_context else score_events)
         settings = dataclasses.replace(settings, context_fn=function, edges=_DOUBLING_EDGES)
     return settings

@@ -26,6 +26,7 @@ from dopamine_memento.reports.statistics import Estimate, format_number
 from dopamine_memento.reports.study import Study
 
 _MAX_VARIANTS_NAMED = 3
+_UNTESTED = "had too few runs to judge by"
 _FROM_THE_PLATEAU = "Score from where the parent got stuck"
 _ON_ONE_PART = "Training on one part of the game alone"
 
@@ -50,11 +51,26 @@ def find_answer(study: Study, comparisons: Sequence[Comparison]) -> Answer:
     if chosen := _main_comparisons(study, comparisons):
         return _of_variants(study, chosen)
     if len(study.runs) > 1:
-        stalls = [*narrative.describe_stalls(study)][:1]
-        losses = [*narrative.describe_losses_by_variant(study)][:1]
-        return Answer(stalls + losses or [f"These {len(study.runs)} runs allow no comparison."])
+        losses = [*narrative.describe_losses_by_variant(study)]
+        return Answer([_without_comparison(study), *losses * (len(losses) == 1)])
     (run,) = study.runs
     return Answer([_of_run(run, "The agent"), *_interference_in(run)])
+
+
+def _without_comparison(study: Study) -> str:
+    scored = [variant for variant in study.variants if variant.scored_runs]
+    if len(scored) != 1:
+        finished = sum(run.finished for run in study.runs)
+        return f"These {len(study.runs)} runs allow no comparison; {finished} have finished."
+    label, runs = scored[0].label, scored[0].scored_runs
+    stalled = sum(run.trend is statistics.Trend.STALLED for run in runs)
+    if len(games := {run.game for run in runs}) > 1:
+        return f"Of {len(runs)} runs of {label} on {len(games)} games, {stalled} had stalled."
+    score = format_number(np.mean([run.score or 0 for run in runs]))
+    return (
+        f"{label} ended at a training score of {score} on {runs[0].game}, in the mean over "
+        f"{count(len(runs), 'finished run')}, of which {stalled} had stalled."
+    )
 
 
 def _of_run(run: Run, subject: str) -> str:
@@ -119,7 +135,8 @@ def _interference_in(run: Run) -> list[str]:
             if played.over_control.sign != played.change.sign:
                 text += f", but not clearly {how} than training on all parts did"
         return [f"{text}{narrative.staleness(run)}."]
-    if not measured or math.isnan(change := findings.others_change(measured)):
+    kind = "command" if run.interference else "probe"
+    if not measured or (change := measurements.others_change([run], kind).get(run)) is None:
         return []
     verb = "raised" if change > 0 else "lowered"
     when = narrative.staleness(run) if run.interference else ", at the last probe"
@@ -139,46 +156,85 @@ def joint_medians(comparisons: Sequence[Comparison]) -> list[Estimate]:
     return [c.median(statistics.TAIL / len(comparisons)) for c in comparisons]
 
 
-def describe_differences(
+def clear_differences(
     comparisons: Sequence[Comparison], claim: str, words: tuple[str, str] = ("more", "less")
 ) -> str:
-    """`claim` has a place for a variant, for one of the `words`, and for the other variant."""
-    found = sorted(
-        zip(comparisons, joint_medians(comparisons), strict=True),
-        key=lambda pair: -np.nan_to_num(pair[1].value),
+    """Empty without any. `claim` has places for a variant, one of `words`, and its baseline."""
+    found = list(zip(comparisons, joint_medians(comparisons), strict=True))
+    clear = sorted((pair for pair in found if pair[1].sign), key=lambda pair: -abs(pair[1].value))
+    if not clear:
+        return ""
+    named = [
+        claim.format(c.label, f"clearly {words[median.sign < 0]}", c.over)
+        + f" ({_size(c, median, comparisons)})"
+        for c, median in clear[:_MAX_VARIANTS_NAMED]
+    ]
+    if more := len(clear) - len(named):
+        named.append(f"{count(more, 'more variant')} also differed clearly")
+    for is_tested, fate in ((True, "showed no clear difference"), (False, _UNTESTED)):
+        labels = [c.label for c, m in found if not m.sign and m.has_interval == is_tested]
+        if labels:
+            named.append(f"{labels[0] if len(labels) == 1 else f'{len(labels)} others'} {fate}")
+    return "; ".join(named)
+
+
+def _size(comparison: Comparison, median: Estimate, among: Sequence[Comparison]) -> str:
+    size = "n/a" if math.isnan(median.value) else f"{median.value:+z,.0f}%".replace("inf", "∞")
+    has_fewer = any(set(other.games) - set(comparison.games) for other in among)
+    return size + f" on {count(len(comparison.games), 'game')}" * has_fewer
+
+
+def _describe_scores(comparisons: Sequence[Comparison]) -> str:
+    games = sorted({game for comparison in comparisons for game in comparison.games})
+    where = f"On {games[0]}" if len(games) == 1 else f"In the median over {len(games)} games"
+    if not (text := clear_differences(comparisons, "{0} scored {1} than {2}")):
+        found = zip(comparisons, joint_medians(comparisons), strict=True)
+        best, median = max(found, key=lambda pair: np.nan_to_num(pair[1].value))
+        text = "no variant differed clearly in score: at best, " * (len(comparisons) > 1)
+        text += f"{best.label} scored {_size(best, median, comparisons)} against {best.over}, "
+        text += "which may be chance" if median.has_interval else f"but {_UNTESTED}"
+    if any(comparison.runs and comparison.runs[0].memento for comparison in comparisons):
+        text += "; Memento's score includes the score that it started with"
+    return f"{where}, {text}"
+
+
+def _describe_losses(contrasts: Sequence[measurements.Contrast]) -> str:
+    if not (comparisons := [found.comparison for found in contrasts if found.comparison.games]):
+        return "The variants' interference cannot be compared, as it was not measured alike."
+    sides = {c.label: c.scores for c in comparisons} | {c.over: c.baselines for c in comparisons}
+    factors = np.hstack([seeds for games in sides.values() for seeds in games.values()])
+    text = f"{_ON_ONE_PART} raised the loss on the other parts in {np.sum(factors > 1)} of "
+    text += f"{len(factors)} {'comparable ' * any(found.games_left_out for found in contrasts)}runs"
+    claim = "it ended {1} in {0} than in {2}"
+    if clear := clear_differences(comparisons, claim, ("higher", "lower")):
+        return f"{text}; {clear}."
+    if any(median.has_interval for median in joint_medians(comparisons)):
+        return f"{text}, with no clear difference between the variants."
+    return f"{text}, which are too few to compare the variants."
+
+
+def _best_measured(study: Study) -> list[measurements.Contrast]:
+    """The contrasts of the kind of measurement that covers most runs."""
+    found = [*measurements.contrasts(study)]
+    kinds = [[one for one in found if one.kind == kind] for kind in measurements.MEASURED]
+    return max(
+        kinds,
+        key=lambda each: (
+            sum(len(x) for c in each for x in c.comparison.scores.values()),
+            len(each),
+        ),
     )
-
-    def state(comparison: Comparison, median: Estimate, clearly: str = "") -> str:
-        size = f"{median.value:+z,.0f}%".replace("inf", "∞")
-        word = clearly + words[bool(median.value < 0)]
-        return f"{claim.format(comparison.label, word, comparison.over)} ({size})"
-
-    if clear := [pair for pair in found if pair[1].sign]:
-        named = [state(*pair, "clearly ") for pair in clear[:_MAX_VARIANTS_NAMED]]
-        if more := len(clear) - len(named):
-            named.append(f"{count(more, 'more variant')} also differed clearly")
-        if unclear := [pair[0] for pair in found if not pair[1].sign]:
-            who = unclear[0].label if len(unclear) == 1 else f"the other {len(unclear)}"
-            named.append(f"{who} showed no clear difference")
-        return "; ".join(named)
-    largest, median = max(found, key=lambda pair: abs(np.nan_to_num(pair[1].value)))
-    if not median.value:
-        return claim.format(largest.label, f"no {words[0]}", largest.over)
-    doubt = "that may be chance" if median.has_interval else "these seeds are too few to judge by"
-    rest = ", and no other variant differed clearly" * (len(found) > 1)
-    return f"{state(largest, median)}, but {doubt}{rest}"
 
 
 def _of_variants(study: Study, comparisons: Sequence[Comparison]) -> Answer:
     games = sorted({game for comparison in comparisons for game in comparison.games})
-    where = f"On {games[0]}" if len(games) == 1 else f"In the median over {len(games)} games"
-    scored = describe_differences(comparisons, "{0} scored {1} than {2}")
-    sentences = [f"{where}, {scored}."]
-    contrasts = [found for found in measurements.contrasts(study) if found.comparison.games]
-    losses = [found.comparison for found in contrasts if found.kind == contrasts[0].kind]
-    if losses:
-        hurt = describe_differences(losses, "{1} in {0} than in {2}", ("higher", "lower"))
-        sentences.append(f"{_ON_ONE_PART} left the loss on the other parts {hurt}.")
+    is_cut = any(run.finished and run.ended_by == "time_budget" for run in study.runs)
+    sentences = [
+        _describe_scores(comparisons) + "; a time budget cut some runs short" * is_cut + "."
+    ]
+    contrasts = _best_measured(study)
+    sentences += [_describe_losses(contrasts)] if contrasts else []
+    losses = [found.comparison for found in contrasts if found.comparison.games]
 
     if len(games) == 1:
         controlled = [c for c in comparisons if c.over == CONTINUED_PARENT]
@@ -195,7 +251,8 @@ def _of_variants(study: Study, comparisons: Sequence[Comparison]) -> Answer:
         panels = [Panel("Median change in score (%)", _medians(comparisons), True)]
         panels += [Panel("Median change in loss (%)", _medians(losses), True)] * bool(losses)
         caption = "The lines of a panel are intervals that hold together, at 95%."
-    return Answer(sentences, Plot.of("answer", "The variants", caption, figures.estimates, panels))
+    drawing = figures.estimates, panels, [variant.label for variant in study.variants]
+    return Answer(sentences, Plot.of("answer", "The variants", caption, *drawing))
 
 
 def _seeds(

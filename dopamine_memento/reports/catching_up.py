@@ -72,5 +72,5 @@ def catch_ups(study: Study, comparisons: Sequence[Comparison]) -> Iterator[Catch
                 gain,
                 extra_frames,
                 float(frames[holds].iloc[0]) if holds.any() else None,
-                bool(holds.all() and statistics.median(at_start).value >= gain),
+                bool(min(statistics.median(at_start).value, curve["median_percent"].min()) >= gain),
             )

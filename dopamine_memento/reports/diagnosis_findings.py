@@ -83,12 +83,13 @@ def headline(record: State) -> list[str]:
     outcome = (
         f"The best agent found scores {format_number(best['mean'])}, where the parent scored "
         f"{format_number(parent)}"
-        + f", but it is not clearly ahead of {_CHANGES[CONTROL]}"
-        * (estimate(best).sign <= 0)
+        + f", but it is not clearly ahead of {_CHANGES[CONTROL]}" * (estimate(best).sign <= 0)
+        + "; averaging the weights helped" * record["averaging"]["helped"]
     )
     if not (named := _named(record)):
-        tried = count(len(record["forks"]), "change")
-        first = f"No cause was found on {record['game']}: none of {tried} clearly helped enough."
+        tried, least = count(len(record["forks"]), "fork"), format_share(record["min_gain"])
+        first = f"No cause could be named on {record['game']}: none of {tried} showed a clear gain"
+        first += f" of {least} or more."
         return [first, f"{outcome}."]
     (name, fork), *others = named
     change, other = (_CHANGES.get(x, f"the fork {x}") for x in (name, fork["compared_with"]))

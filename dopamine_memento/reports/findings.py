@@ -161,11 +161,11 @@ def show_transfer(measured: State, region: str, key: str = "transfer") -> str:
     return Shown(text, changes.mean(), lowest=changes.min(), highest=changes.max())
 
 
-def others_change(measured: State) -> float:
-    """The mean of the matrix off its diagonal, or NaN."""
-    matrix = np.array(measured["relative_change"], float)
-    others = matrix[~np.eye(len(matrix), dtype=bool)] if len(matrix) else matrix
-    return float(pd.Series(others).mean())
+def off_diagonal(measured: State) -> np.ndarray:
+    """The changes in the other contexts' loss, with NaN for gaps."""
+    count = len(measured["contexts"])
+    matrix = np.array(measured["relative_change"], float).reshape(count, count)
+    return matrix[~np.eye(count, dtype=bool)]
 
 
 def _describe_play(measured: State) -> list[str]:

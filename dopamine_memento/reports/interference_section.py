@@ -8,6 +8,7 @@ from dopamine_memento.reports import figures, findings, measurements, narrative
 from dopamine_memento.reports.cells import table_of
 from dopamine_memento.reports.figures import matrices
 from dopamine_memento.reports.figures.probes import MAX_GAMES
+from dopamine_memento.reports.figures.style import BANDS
 from dopamine_memento.reports.items import Item, Plot, Section, Table, Text
 from dopamine_memento.reports.played_scores import other_contexts
 from dopamine_memento.reports.statistics import Estimate
@@ -38,7 +39,7 @@ def interference_section(study: Study) -> Section:
     last = _matrix(study, "probe", "relative_change")._replace(
         name="probe_matrix", title="Change in loss at the last probe"
     )
-    caption = "Lines are means over seeds, and bands reach one standard error to each side."
+    caption = BANDS
     if len(study.games) > MAX_GAMES:
         caption = "Lines are medians over games, with the seeds of each averaged."
     caption += " The change in loss covers the contexts that the agent has reached by then."
@@ -69,12 +70,8 @@ def _of_single_runs(study: Study) -> Iterator[Item]:
 
 def _by_variant(study: Study) -> Table:
     def row(found: measurements.Contrast) -> dict[str, object]:
-        comparison, notes = found.comparison, []
-        if not found.has_same_contexts:
-            notes.append("each run has its own contexts")
-        if found.games_left_out:
-            games = findings.count(found.games_left_out, "game")
-            notes.append(f"leaves out {games} whose runs were measured in different ways")
+        comparison, games = found.comparison, findings.count(found.games_left_out, "game")
+        note = f"Leaves out {games}, whose runs were not measured alike or share no entry"
         cells: dict[str, object] = {"Comparison": comparison.title}
         cells |= {"When": measurements.MEASURED[found.kind]}
         cells |= {"Games": len(comparison.games)} if len(study.games) > 1 else {}
@@ -83,14 +80,15 @@ def _by_variant(study: Study) -> Table:
                 factor = float(np.median(comparison.by_game()[column]))
                 cells[name] = Estimate(100 * (factor - 1)).show(True, "%")
             cells["Loss over baseline's"] = comparison.median().show(True, "%")
-        return cells | {"Note": "; ".join(notes)}
+        return cells | {"Note": note * bool(found.games_left_out)}
 
     return Table(
         "interference_by_variant",
         "Variants",
         "The change in the other contexts' loss after training on one. The last figure compares "
         "the factors by which that loss grew, as scores are compared. Each 95% interval stands "
-        "alone, and needs three seeds or six games.",
+        "alone, and needs three seeds or six games. To measure all runs alike, run `interference` "
+        "on their sweep.",
         table_of(map(row, measurements.contrasts(study))),
     )
 

@@ -9,6 +9,7 @@ import jinja2
 import pandas as pd
 
 from dopamine_memento.interfaces import State
+from dopamine_memento.messages import UserError
 from dopamine_memento.reports import cells, score_sections
 from dopamine_memento.reports.answer import find_answer
 from dopamine_memento.reports.comparisons import compare
@@ -47,7 +48,9 @@ def write_report(
     """
     study = Study(base_dir, baseline)
     check_groups(game_groups, study.games)
-    curves = None if published is None else load_published(published, study.games)
+    if published is not None and not study.atari_games:
+        raise UserError("Dopamine's published curves are of Atari games, and no run here is.")
+    curves = None if published is None else load_published(published, study.atari_games)
     check_writable(study.path, "Report on a folder of your own that holds a link to it.")
     page, folder = study.path / PAGE, study.path / _FILES
     _clear_earlier_report(page, folder)

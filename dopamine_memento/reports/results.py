@@ -17,8 +17,8 @@ from dopamine_memento.store.log_reading import final_score, read_metrics
 from dopamine_memento.store.run_directory import DiagnosisLayout, ExperimentLayout, RunDirectory
 
 # Present in every table of metrics, even one without rows.
-_WHEN = ["iteration", "agent_steps", "frames"]
-_COLUMNS = [*_WHEN, "train_average_return", "train_max_return", "eval_average_return"]
+WHEN = ["iteration", "agent_steps", "frames"]
+_COLUMNS = [*WHEN, "train_average_return", "train_max_return", "eval_average_return"]
 PROBES = ["others_change", "own_change", "alignment", "churn", "dormant_share", "feature_rank"]
 
 
@@ -33,7 +33,7 @@ class Run:
         self.frames_before: int = origin["frames_before"] if origin else 0
         rows = read_metrics(self.directory)
         self.probes: list[State] = [
-            matrices | {key: row[key] for key in _WHEN}
+            matrices | {key: row[key] for key in WHEN}
             for row in rows
             if (matrices := row.pop(records.PROBE_MATRICES, None))
         ]
@@ -124,7 +124,7 @@ class Run:
         """A row for each iteration that was probed."""
         probed = self.metrics.iloc[[matrices["iteration"] for matrices in self.probes]]
         values = probed.reindex(columns=[f"probe_{name}" for name in PROBES]).astype(float)
-        return probed[_WHEN].join(values.set_axis(PROBES, axis=1))
+        return probed[WHEN].join(values.set_axis(PROBES, axis=1))
 
     def launch_states(self) -> list[Snapshot]:
         """A Memento run's start states; for any other run, its highest recent plateau."""

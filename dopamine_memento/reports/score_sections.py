@@ -15,12 +15,11 @@ from dopamine_memento.reports import (
 from dopamine_memento.reports.catching_up import CatchUp, catch_ups
 from dopamine_memento.reports.cells import Shown, table_of
 from dopamine_memento.reports.comparisons import Comparison
+from dopamine_memento.reports.figures.style import BANDS
 from dopamine_memento.reports.items import Item, Plot, Section, Table, Text
 from dopamine_memento.reports.results import Run
 from dopamine_memento.reports.statistics import Estimate, format_number
 from dopamine_memento.reports.study import Study
-
-_BANDS = "Lines are means over seeds, and bands reach one standard error to each side."
 
 
 def diagnosis_section(study: Study) -> Section:
@@ -62,7 +61,7 @@ def diagnosis_section(study: Study) -> Section:
 
 def curves(study: Study, published: pd.DataFrame | None = None) -> Iterator[Plot]:
     """The mean score comes first."""
-    caption = _BANDS if any(len(v.runs) > len(study.games) for v in study.variants) else ""
+    caption = BANDS if any(len(v.runs) > len(study.games) for v in study.variants) else ""
     if any(run.fork for run in study.runs):
         caption += " Forks explore and begin in different ways, so these returns do not rank them."
     elif any(run.memento for run in study.runs):
@@ -94,7 +93,8 @@ def score_section(
         "procgen_score", "Normalised Procgen score", caption, figures.procgen_curves, study
     )
     folded: list[Item] = [Text("In full", narrative.describe_scores(study, comparisons))]
-    folded += [*other_curves, _catch_up_table(study, comparisons), _normalised_table(study, groups)]
+    folded += [*other_curves, _catch_up_table(study, comparisons)]
+    folded += [] if study.lone_diagnosis else [_normalised_table(study, groups)]
     if of_many_games := [comparison for comparison in comparisons if len(comparison.games) > 1]:
         folded += [Plot.of_improvements(n, c) for n, c in enumerate(of_many_games, 1)]
         title = "Improvement against frames (Figures 5 and 13)"

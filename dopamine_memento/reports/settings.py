@@ -24,7 +24,7 @@ def variant_settings(runs: Sequence[Run]) -> dict[Run, Settings]:
         run: {
             key: "the game" if _names_the_game(value, run.game) else respell(key, value)
             for key, value in run.settings.items()
-            if key not in _NOT_OF_THE_VARIANT
+            if key not in _NOT_OF_THE_VARIANT and not key.startswith("Probes.")
         }
         for run in runs
     }

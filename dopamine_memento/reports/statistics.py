@@ -162,7 +162,8 @@ def median_improvement(
 ) -> Estimate:
     """Of many games, the interval comes from their spread; of few, from each one's seeds."""
     estimate = over_games(functools.partial(median, tail=tail), scores, baselines)
-    if len(scores) >= _MIN_VALUES_FOR_A_MEDIAN or min(map(len, [*scores, *baselines])) < _MIN_SEEDS:
+    has_many_games = 0.5 ** len(scores) < tail  # Enough for the sign test.
+    if has_many_games or min(map(len, [*scores, *baselines])) < _MIN_SEEDS:
         return estimate
     # If every game is within its own bounds, their median is within the medians of the bounds.
     games, tail = zip(scores, baselines, strict=True), tail / len(scores)

@@ -89,6 +89,8 @@ class Study:
         self.variants = self._group()
         self.variant_of = {run: variant for variant in self.variants for run in variant.runs}
         self.games = sorted({run.game for run in self.runs})
+        # MinAtar's games have the same names.
+        self.atari_games = sorted({r.game for r in self.runs if r.manifest["suite"] == "atari"})
         self.baselines = self._choose_baselines(baseline)
 
     @property

@@ -10,13 +10,12 @@ from dopamine_memento.interfaces import State
 from dopamine_memento.messages import UserError
 from dopamine_memento.reports import diagnosis_findings
 from dopamine_memento.reports.played_scores import score_changes
-from dopamine_memento.reports.results import Run
+from dopamine_memento.reports.results import WHEN, Run
 from dopamine_memento.reports.study import Study
 from dopamine_memento.store.log_reading import read_rows
 from dopamine_memento.store.records import PROBE_MATRICES
 
-_WHEN = ["iteration", "agent_steps", "frames"]
-_OF_AN_ENTRY = ["kind", *_WHEN, "context_function", "trained", "measured", "relative_change"]
+_OF_AN_ENTRY = ["kind", *WHEN, "context_function", "trained", "measured", "relative_change"]
 _OF_AN_ENTRY += ["control", "gradient_cosine", "loss_before", "score_change"]
 
 
@@ -30,14 +29,14 @@ def _episodes(study: Study, run: Run) -> pd.DataFrame:
 
 
 def _probes(study: Study, run: Run) -> pd.DataFrame:
-    return run.probe_values.astype(dict.fromkeys(_WHEN, int))
+    return run.probe_values.astype(dict.fromkeys(WHEN, int))
 
 
 def _entries(kind: str, measured: State) -> Iterator[State]:
     count = len(labels := measured["contexts"])
     gaps, scores = [None] * count, score_changes(measured)
     for row, column in np.ndindex(count, count):
-        yield {name: measured.get(name) for name in (*_WHEN, "context_function")} | {
+        yield {name: measured.get(name) for name in (*WHEN, "context_function")} | {
             "kind": kind,
             "trained": labels[row],
             "measured": labels[column],

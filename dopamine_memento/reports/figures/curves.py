@@ -42,9 +42,9 @@ def _plateau(study: Study, game: str, metric: str) -> float | None:
     return float(np.mean(scores)) if scores and metric == "train_average_return" else None
 
 
-def _with_published(ours: pd.DataFrame, published: pd.DataFrame) -> pd.DataFrame:
+def _with_published(study: Study, ours: pd.DataFrame, published: pd.DataFrame) -> pd.DataFrame:
     """They go on for 200M frames, so they stop with their first point at or past our last."""
-    games = {game.lower(): game for game in ours["game"].unique()}
+    games = {game.lower(): game for game in study.atari_games}
     theirs = published.assign(game=published["game"].str.lower().map(games))
     end = theirs["game"].map(ours.groupby("game")["frames"].max())
     theirs = theirs[theirs["frames"] * theirs["iteration"] / (theirs["iteration"] + 1) < end]
@@ -65,7 +65,7 @@ def learning_curves(
     if published is not None:
         if metric not in published:
             raise UserError(f"The published curves hold no {metric}.")
-        rows = _with_published(rows, published)
+        rows = _with_published(study, rows, published)
         for label in sorted(set(rows["variant"]) - set(looks)):
             looks[label] = style.look(len(looks)) | {"linestyle": "--"}
     keys = ["game", "variant", "alone"]

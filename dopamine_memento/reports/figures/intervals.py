@@ -30,8 +30,11 @@ class Panel(NamedTuple):
     marks_zero: bool = False
 
 
-def estimates(panels: Sequence[Panel]) -> style.Chart:
-    """A row for each point. An interval without an end runs to the panel's edge."""
+def estimates(panels: Sequence[Panel], variants: Sequence[str] = ()) -> style.Chart:
+    """A row for each point. An interval without an end runs to the panel's edge.
+
+    A point whose label begins with a line that is one of `variants` has that variant's colour.
+    """
     numbers = pd.DataFrame(
         {"panel": panel.title, "label": point.label.replace("\n", " "), **point.estimate._asdict()}
         for panel in panels
@@ -41,14 +44,16 @@ def estimates(panels: Sequence[Panel]) -> style.Chart:
     heights = [len(x) * (0.17 + 0.15 * max(y.count("\n") + 1 for y in x)) for x in labels]
     inches = sum(heights) / len(panels) + 0.7
     chart, grid = style.panels(numbers, len(panels), 1, 5.6, inches, height_ratios=heights)
-    colours = {label: style.colour(n) for n, label in enumerate(dict.fromkeys(numbers["label"]))}
+    colours = {label: style.colour(number) for number, label in enumerate(variants)}
     for axes, panel, names in zip(grid, panels, labels, strict=True):
         drawn = np.hstack([[*p.estimate, *p.seeds] for p in panel.points] + [0] * panel.marks_zero)
         finite = drawn[np.isfinite(drawn)] if np.isfinite(drawn).any() else np.zeros(1)
         margin = 0.08 * (np.ptp(finite) or max(1, abs(finite[0])))
         limits = finite.min() - margin, finite.max() + margin
         for y, point in enumerate(panel.points):
-            colour = colours[point.label.replace("\n", " ")]
+            colour = colours.get(
+                point.label.partition("\n")[0], "0.35" if variants else style.colour(0)
+            )
             value, low, high = np.clip(point.estimate, *limits)
             axes.plot([low, high], [y, y], color=colour, linewidth=2)
             axes.plot(value, y, "o", color=colour, markersize=7)

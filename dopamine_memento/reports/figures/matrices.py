@@ -102,10 +102,11 @@ def draw(matrices: Sequence[Matrix], key: str) -> style.Chart:
     for axes, matrix in zip(grid, matrices, strict=True):
         # Fixed contexts may lie beyond all that any of the agents reached.
         peers = np.array([m.values for m in matrices if m.contexts == matrix.contexts])
-        reached = np.flatnonzero(np.isfinite(peers).any(axis=(0, 1))).tolist()
+        is_known = np.isfinite(peers).any(axis=0)
+        reached = np.flatnonzero(is_known.any(axis=0) | is_known.any(axis=1)).tolist()
         kept = slice(reached[0], reached[-1] + 1) if len(reached) else slice(None)
         values, labels = factor * matrix.values[kept, kept], matrix.contexts[kept]
-        image = axes.imshow(values, colours, norm)
+        image = axes.imshow(values, colours, norm, aspect="auto")
         for (row, column), value in np.ndenumerate(values):
             if len(labels) <= _MAX_ANNOTATED_CONTEXTS and not np.isnan(value):
                 ink = "white" if abs(norm(value) - 0.5) > 0.3 else "black"

@@ -3,7 +3,9 @@
 import pandas as pd
 
 from dopamine_memento.reports.figures import style
-from dopamine_memento.reports.study import Study
+from dopamine_memento.reports.measurements import are_alike
+from dopamine_memento.reports.results import Run
+from dopamine_memento.reports.study import Study, Variant
 
 MAX_GAMES = 3  # With more, the games share their panels.
 # By column: a title, and the factor that makes a percentage of a share.
@@ -17,6 +19,13 @@ _PROBES = {
 }
 
 
+def _line_of(run: Run, variant: Variant) -> str:
+    """Empty for a run that joins its variant's mean."""
+    peers = [peer for peer in variant.originals if peer.probes and peer.game == run.game]
+    is_seed = run.finished and are_alike([peer for peer in peers if peer.finished], "probe")
+    return "" if is_seed else run.name
+
+
 def probe_curves(study: Study) -> style.Chart:
     """A panel for each probe and game, with a line for each variant."""
     tables = [
@@ -24,7 +33,7 @@ def probe_curves(study: Study) -> style.Chart:
             game=run.game,
             variant=variant.label,
             run=run.name,
-            alone="" if run.finished else run.name,
+            alone=_line_of(run, variant),
         )
         for variant in study.variants
         for run in variant.originals

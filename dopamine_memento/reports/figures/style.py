@@ -23,6 +23,8 @@ COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#D55E00", "#56B4E9", "#0
 _DASHES = ("-", "-.", ":")  # For variants beyond the colours.
 _MAX_POINTS_WITH_MARKERS = 30
 
+BANDS = "Lines are means over seeds, and bands reach one standard error to each side."
+
 Look = dict[str, Any]
 
 
