@@ -6,10 +6,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from dopamine_memento import devices
+from dopamine_memento import UserError, devices
+from dopamine_memento.agents.optimizers import linear_decay
 from dopamine_memento.config.configuration import Config
 from dopamine_memento.networks import torsos
 from dopamine_memento.networks.convolutions import max_pool
+from dopamine_memento.networks.heads import ValueNetwork, linear_head
 from dopamine_memento.networks.inputs import Inputs
 from dopamine_memento.training.setup import Setup
 from tests.helpers import SMALL_RAINBOW
@@ -110,3 +112,20 @@ def test_max_pool_equals_flaxs_in_value_and_gradient_even_on_ties(size):
     np.testing.assert_array_equal(ours, theirs)
     weights = jax.random.normal(jax.random.key(1), ours.shape)
     np.testing.assert_allclose(our_gradient(weights)[0], their_gradient(weights)[0], atol=1e-6)
+
+
+def test_the_motion_torso_takes_grey_frames_alone():
+    network = ValueNetwork(torsos.MotionTorso(), 2, torsos.XAVIER_UNIFORM, linear_head, 0)
+
+    def shapes(*frame):
+        inputs = Inputs(np.zeros((1, 4, *frame), np.uint8))
+        return jax.eval_shape(network.init, jax.random.key(0), inputs)["params"]["torso"]
+
+    assert shapes(48, 48)["Conv_0"]["kernel"].shape == (3, 3, 4, 16)
+    with pytest.raises(UserError, match="needs grey frames"):
+        shapes(48, 48, 3)
+
+
+def test_a_linear_decay_keeps_its_last_rate():
+    rates = [linear_decay(count, first=0.8, last=0.2, updates=3) for count in (0, 1, 3, 9)]
+    np.testing.assert_allclose(rates, [0.8, 0.6, 0.2, 0.2], rtol=1e-6)

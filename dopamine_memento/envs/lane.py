@@ -3,11 +3,11 @@
 import dataclasses
 import math
 import numbers
-import zlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from zlib_ng import zlib_ng
 
 from dopamine_memento.interfaces import (
     NO_ACTION,
@@ -259,7 +259,7 @@ class Lane:
             progress.score,
             progress.score_events,
             progress.length,
-            zlib.crc32(self._newest.data),
+            zlib_ng.crc32(self._newest.data),
             is_first,
             progress.ended or progress.life_ended,
             is_terminal,

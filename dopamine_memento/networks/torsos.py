@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from annotated_types import MinLen
 
 from dopamine_memento import devices
-from dopamine_memento.interfaces import Count, Positive
+from dopamine_memento.interfaces import Count, Positive, Tree
 from dopamine_memento.messages import UserError
 from dopamine_memento.networks.convolutions import convolve_patches, max_pool
 from dopamine_memento.networks.layers import Initializer, Layer, linear
@@ -204,6 +204,13 @@ class MotionTorso(Torso):
     """
 
     dense_units: Count = 128
+
+    def __call__(
+        self, x: jax.Array, *joined: jax.Array, noise: Tree = None, inputs: Tree = None
+    ) -> jax.Array:
+        if inputs is not None and x.ndim == 4 and x.shape[-1] != inputs.frames.shape[1]:
+            raise UserError("MotionTorso needs grey frames: it would subtract colours as frames.")
+        return super().__call__(x, *joined, noise=noise)
 
     def encode(self, x: jax.Array) -> jax.Array:
         self.check_images(x, min_side=12)
