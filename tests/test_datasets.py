@@ -18,8 +18,8 @@ import dopamine_memento as dm
 from dopamine_memento import UserError
 from dopamine_memento.datasets.reading import Dataset
 from dopamine_memento.envs.atari import create_atari_environment
+from dopamine_memento.interference.measure import gather
 from dopamine_memento.interference.settings import Interference
-from dopamine_memento.interference.sources import gather
 from dopamine_memento.launchers import main
 from dopamine_memento.training.stored_run import StoredRun
 from tests.helpers import (
@@ -47,6 +47,8 @@ QUICK = [
     "Interference.trace_points = 1",
     "Interference.min_transitions = 2",
     "Interference.min_probes = 2",
+    "Interference.num_episodes = 2",
+    "Interference.play_steps = 5",
 ]
 
 

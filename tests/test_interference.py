@@ -12,7 +12,7 @@ from dopamine_memento import UserError, measure_interference, train
 from dopamine_memento.agents.q_learning import CategoricalLoss
 from dopamine_memento.interference import contexts
 from dopamine_memento.interference.matrix import Examples, FrozenLoss, Rows
-from dopamine_memento.interference.measure import _gather
+from dopamine_memento.interference.measure import gather
 from dopamine_memento.interference.partition import divide, episode_numbers, partition
 from dopamine_memento.interference.settings import Interference
 from dopamine_memento.launchers import main
@@ -99,7 +99,7 @@ def test_conflicting_targets_interfere_and_measuring_changes_nothing(conflicting
 def test_a_row_does_not_depend_on_the_order_of_rows(conflicting):
     run, settings = StoredRun(conflicting), Interference(half, num_updates=30, trace_points=1)
     with run.restored() as (setup, checkpoint):
-        problem = _gather(run, setup, checkpoint, Interference())
+        problem = gather(run, setup, checkpoint, Interference())
     split = divide(problem, settings, np.random.default_rng(0))
 
     def rows(order):

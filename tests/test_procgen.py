@@ -37,6 +37,8 @@ SHORT_EXPERIMENT = [
     "Interference.num_updates = 3",
     "Interference.rollout_steps = 3000",
     "Interference.num_probes = 64",
+    "Interference.num_episodes = 2",
+    "Interference.play_steps = 5",
 ]
 
 

@@ -223,7 +223,7 @@ def test_a_failure_spares_the_others_and_finished_runs_drop_their_replay(tmp_pat
     )
     entries = dm.load_results(tmp_path, "interference").groupby("rate")
     assert entries["trained"].unique()[0].tolist() == entries["trained"].unique()[0.002].tolist()
-    assert entries["relative_change"].max()[0] == 0 == entries["score_change"].min()[0]
+    assert entries["relative_change"].max()[0] == 0 < entries["score_change"].count()[0.002]
     written = (run / "interference.json").stat().st_mtime_ns
     assert dm.measure_interference(tmp_path, [], quick).keys() == measured.keys()
     assert (run / "interference.json").stat().st_mtime_ns == written

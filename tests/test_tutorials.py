@@ -18,7 +18,8 @@ from nbclient import NotebookClient
 from tests.helpers import ROOT, TINY_ATARI, results, run_python
 
 TINY = [binding for binding in TINY_ATARI if "game_name" not in binding]
-MEASURING = ["Interference.num_updates = 10", "Interference.num_repeats = 2"]
+PLAYING = ["Interference.num_episodes = 2", "Interference.play_steps = 5"]
+MEASURING = ["Interference.num_updates = 10", "Interference.num_repeats = 2", *PLAYING]
 MEASURING += ["Interference.min_transitions = 8", "Interference.min_probes = 4"]
 SMALL_SIZES = {
     "1_memento": {

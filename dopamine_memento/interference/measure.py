@@ -121,7 +121,7 @@ def measure_run(
         if reuse and (is_same or is_final):
             return old
         say(f"Measuring interference in {run.directory.path}.")
-        experience = _gather(run, setup, checkpoint if has_replay else None, settings)
+        experience = gather(run, setup, checkpoint if has_replay else None, settings)
         measured = _measure(run, setup, experience, settings) | origin | {"settings": written}
         measured["iteration"] = progress.last_iteration if iteration is None else iteration
     # It may be of a checkpoint or a replay that is gone.
@@ -139,7 +139,7 @@ def _read_if_intact(path: Path) -> State:
         return {}
 
 
-def _gather(
+def gather(
     run: StoredRun, setup: Setup, saved: Checkpoint | None, settings: Interference
 ) -> sources.Experience:
     """The dataset if there is one, else the replay in `saved`, else fresh play."""
