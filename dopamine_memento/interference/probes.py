@@ -1,6 +1,7 @@
 """The hook that measures a run as it trains. It has no state, so a stop changes nothing."""
 
 import math
+import time
 
 import jax
 import numpy as np
@@ -50,6 +51,7 @@ class Prober(Hook):
     def after_iteration(self, run: Training, metrics: State) -> None:
         if (metrics["iteration"] + 1) % self._period:
             return
+        began = time.monotonic()
         setup, settings, agent = self._setup, self._settings, self._setup.agent
         seed = setup.seed(Stream.PROBES, metrics["iteration"])
         if isinstance(agent, ReplayAgent):
@@ -68,6 +70,7 @@ class Prober(Hook):
         transfer = matrices.pop("transfer")
         for name, region in (("own_change", "diagonal"), ("others_change", "off_diagonal")):
             measured[name] = transfer[region] and float(np.mean(transfer[region]))
+        measured["seconds"] = time.monotonic() - began
         metrics |= {f"probe_{name}": value for name, value in measured.items()}
         name = name_of(settings.context_fn or setup.runner.context_fn)
         metrics[PROBE_MATRICES] = matrices | experience.notes | {"context_function": name}

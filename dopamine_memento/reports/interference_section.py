@@ -32,7 +32,9 @@ _MATRICES = {
 
 
 def interference_section(study: Study) -> Section:
-    if not any(run.interference or run.probes or run.earlier_interference for run in study.runs):
+    if not any(
+        run.interference or run.last_probe or run.earlier_interference for run in study.runs
+    ):
         note = "Interference has not been measured: run `interference`, or train with probes.gin."
         return Section("Interference", [] if study.diagnoses else [Text("", [note])], [])
     loss, score, *others = (_matrix(study, "command", key) for key in _MATRICES)
@@ -57,7 +59,7 @@ def _matrix(study: Study, kind: str, key: str) -> Plot:
 
 def _of_single_runs(study: Study) -> Iterator[Item]:
     own = [run for run in study.runs if run not in study.forked_from and not run.fork]
-    repeated = [run for run in own if len(run.probes or run.earlier_interference) > 1]
+    repeated = [run for run in own if len(run.probed_iterations or run.earlier_interference) > 1]
     for number, run in enumerate(study.examples(repeated, 1)[0], 1):
         title, draw = f"The matrix of {run.name} through training", figures.matrix_history
         yield Plot.of(f"matrix_history_{number}", title, f"{_RED}.", draw, run)

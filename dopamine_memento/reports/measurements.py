@@ -18,9 +18,7 @@ _WITHOUT_EFFECT = ("Probes.period_iterations", "Interference.trace_points")
 
 
 def newest(run: Run, kind: str) -> State | None:
-    if kind == "command":
-        return run.interference
-    return run.probes[-1] if run.probes else None
+    return run.interference if kind == "command" else run.last_probe
 
 
 def method(run: Run, kind: str) -> Hashable:

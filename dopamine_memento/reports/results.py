@@ -22,6 +22,15 @@ _COLUMNS = [*WHEN, "train_average_return", "train_max_return", "eval_average_ret
 PROBES = ["others_change", "own_change", "alignment", "churn", "dormant_share", "feature_rank"]
 
 
+def _take_probes(rows: list[State]) -> list[State]:
+    """Takes the matrices out of rows of metrics."""
+    return [
+        matrices | {key: row[key] for key in WHEN}
+        for row in rows
+        if (matrices := row.pop(records.PROBE_MATRICES, None))
+    ]
+
+
 class Run:
     def __init__(self, path: str | Path) -> None:
         self.directory = RunDirectory(path)
@@ -32,11 +41,9 @@ class Run:
         origin = self.fork or self.memento
         self.frames_before: int = origin["frames_before"] if origin else 0
         rows = read_metrics(self.directory)
-        self.probes: list[State] = [
-            matrices | {key: row[key] for key in WHEN}
-            for row in rows
-            if (matrices := row.pop(records.PROBE_MATRICES, None))
-        ]
+        probes = _take_probes(rows)  # Those of a whole study would fill the memory.
+        self.last_probe = probes[-1] if probes else None
+        self.probed_iterations: list[int] = [probe["iteration"] for probe in probes]
         self.score = final_score(rows)
         self.metrics = table = pd.DataFrame(rows)
         table[_COLUMNS] = table.reindex(columns=_COLUMNS).astype(float)
@@ -122,9 +129,13 @@ class Run:
     @functools.cached_property
     def probe_values(self) -> pd.DataFrame:
         """A row for each iteration that was probed."""
-        probed = self.metrics.iloc[[matrices["iteration"] for matrices in self.probes]]
+        probed = self.metrics.iloc[self.probed_iterations]
         values = probed.reindex(columns=[f"probe_{name}" for name in PROBES]).astype(float)
         return probed[WHEN].join(values.set_axis(PROBES, axis=1))
+
+    def read_probes(self) -> list[State]:
+        """The matrices of every iteration that was probed."""
+        return _take_probes(read_metrics(self.directory)) if self.last_probe else []
 
     def launch_states(self) -> list[Snapshot]:
         """A Memento run's start states; for any other run, its highest recent plateau."""

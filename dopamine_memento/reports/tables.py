@@ -50,7 +50,11 @@ def _entries(kind: str, measured: State) -> Iterator[State]:
 
 def _interference(study: Study, run: Run) -> pd.DataFrame:
     newest = [run.interference] if run.interference else []
-    kinds = {"probe": run.probes, "kept policy": run.earlier_interference, "checkpoint": newest}
+    kinds = {
+        "probe": run.read_probes(),
+        "kept policy": run.earlier_interference,
+        "checkpoint": newest,
+    }
     rows = [row for kind, each in kinds.items() for m in each for row in _entries(kind, m)]
     table = pd.DataFrame(rows, columns=_OF_AN_ENTRY)
     return table.astype(dict.fromkeys(_OF_AN_ENTRY[-5:], float))

@@ -6,6 +6,8 @@ import statistics
 from collections.abc import Sequence
 from pathlib import Path
 
+import pydantic_core
+
 from dopamine_memento.interfaces import State
 from dopamine_memento.store import records, storage
 from dopamine_memento.store.run_directory import RunDirectory
@@ -29,11 +31,12 @@ def _whole_lines(path: Path) -> bytes:
 
 
 def read_rows(path: Path) -> list[State]:
+    """Pydantic parses the numbers of probed runs several times as fast as `json` does."""
     rows = []
     for number, line in enumerate(_whole_lines(path).splitlines(), 1):
         try:
             if line:
-                rows.append(records.check(json.loads(line), _ROW_SHAPES[path.stem]))
+                rows.append(records.check(pydantic_core.from_json(line), _ROW_SHAPES[path.stem]))
         except ValueError as fault:
             raise storage.DamagedFileError(path, f"line {number}: {fault}") from None
     return rows

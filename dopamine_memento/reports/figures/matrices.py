@@ -51,7 +51,7 @@ def interference_matrices(runs: Sequence[Run], key: str = "relative_change") -> 
 
 def matrix_history(run: Run) -> style.Chart:
     """Some of a run's probes, or else of the measurements of its kept policies."""
-    moments, key = run.probes or run.earlier_interference, "relative_change"
+    moments, key = run.read_probes() or run.earlier_interference, "relative_change"
     places = np.linspace(0, len(moments) - 1, min(len(moments), _MAX_MOMENTS)).round().astype(int)
     found = (
         _matrix(f"{run.name}, iteration {m['iteration']}", f"{m['frames']:,.0f} frames", m, key)

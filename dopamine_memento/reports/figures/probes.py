@@ -21,7 +21,7 @@ _PROBES = {
 
 def _line_of(run: Run, variant: Variant) -> str:
     """Empty for a run that joins its variant's mean."""
-    peers = [peer for peer in variant.originals if peer.probes and peer.game == run.game]
+    peers = [peer for peer in variant.originals if peer.last_probe and peer.game == run.game]
     is_seed = run.finished and are_alike([peer for peer in peers if peer.finished], "probe")
     return "" if is_seed else run.name
 
@@ -37,7 +37,7 @@ def probe_curves(study: Study) -> style.Chart:
         )
         for variant in study.variants
         for run in variant.originals
-        if run.probes
+        if run.last_probe
     ]
     if not tables:
         raise style.NothingToDrawError("These runs have no probes: train with probes.gin.")

@@ -148,10 +148,10 @@ def analysis(game: str, seconds: float, scratch: Path) -> Iterator[Row]:
 
 
 def probes(game: str, seconds: float, scratch: Path) -> Iterator[Row]:
-    """MinAtar trains fastest, so its probes weigh most. The probed run does all the compiling."""
-    probed = timed(train, scratch / "probed", ["minatar/dqn.gin", "probes.gin"])[1]
-    plain = timed(train, scratch / "plain", ["minatar/dqn.gin"])[1]
-    yield Row("minatar/dqn.gin with probes.gin", probed, "s", plain, "without")
+    """MinAtar trains fastest, so its probes weigh most. Their time includes their compiling."""
+    metrics = train(scratch, ["minatar/dqn.gin", "probes.gin"])
+    taken, training = metrics["probe_seconds"].sum(), metrics["training_seconds"].iloc[-1]
+    yield Row("Probes of minatar/dqn.gin", taken, "s", training, "its training")
 
 
 def start_up(game: str, seconds: float, scratch: Path) -> Iterator[Row]:
