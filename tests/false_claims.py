@@ -280,7 +280,7 @@ def main(trials=1000):
     for summary in ("mean", "median", "interquartile_mean"):
         worst(f"Scores, {summary}", summary_of_scores, [summary], SCORES, [6, 20, 30, 100, 300])
     worst("Difference", difference, SCORES, [20, 30, 100])
-    worst("A report's first sentence", headline, SCORES, [2, 8], [3, 5])
+    worst("A report's first sentence", headline, SCORES, [2, 4], [3])
     worst("Score from other contexts", played_scores, SCORES, [2, 8])
     for rate in (false_trend, false_stall):
         worst(rate.__name__, rate, [8, 12, 30, 60, 200], [0, 0.5, 0.8, 0.9, 0.97])

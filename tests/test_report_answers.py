@@ -145,8 +145,8 @@ def test_every_variant_has_a_panel_and_all_share_one_colour_scale(tmp_path):
 @pytest.mark.parametrize(
     ("after", "control", "words"),
     [
-        (-3, 0, "made the agent play the other parts worse (2.00 points against 5.00)."),
-        (-3, -3, "worse (2.00 points against 5.00), but not clearly worse than training on all"),
+        (-3, 0, "made the agent play the other parts worse (2.00 points against 5.00 before)."),
+        (-3, -3, "worse (2.00 points against 5.00 before), but not clearly worse than"),
         (0, 0, "made no clear change to how the agent plays the other parts"),
     ],
 )

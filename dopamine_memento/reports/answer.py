@@ -96,12 +96,18 @@ def _of_stage(stage: Stage, parent: Run) -> Answer:
     name = "Memento" if stage.number == 1 else f"Memento's stage {stage.number}"
     verdict = {1: "clearly more", -1: "clearly less", 0: "no clear difference"}[gain.sign]
     if not gain.has_interval:
-        verdict = "the same" if not gain.value else "too few or too uniform episodes to judge by"
+        verdict = (
+            "no difference" if not gain.value else "too few or too uniform episodes to judge by"
+        )
     sentence = (
         f"Starting where its parent got stuck in {parent.game}, {name} scored {ours}, against "
         f"{theirs} for the parent with the same extra training: {verdict}."
     )
-    labels = {"frozen_parent": "Parent", "continued_parent": "Parent, trained on", "memento": name}
+    labels = {
+        "frozen_parent": "Parent",
+        "continued_parent": "Parent, trained longer",
+        "memento": name,
+    }
     points = [Point(label, statistics.mean(returns[key])) for key, label in labels.items()]
     panels = [Panel(_FROM_THE_PLATEAU, points)]
     if played := parent.interference and other_contexts(parent.interference):
@@ -126,7 +132,7 @@ def _interference_in(run: Run) -> list[str]:
         return [f"{text}{narrative.staleness(run)}."]
     if played and played.change.has_interval:
         amounts = f"{format_number(played.after.mean())} points against "
-        amounts += format_number(played.before.mean())
+        amounts += f"{format_number(played.before.mean())} before"
         if not played.change.sign:
             text = f"{start} made no clear change to how the agent plays the other parts"
         else:
@@ -136,11 +142,11 @@ def _interference_in(run: Run) -> list[str]:
                 text += f", but not clearly {how} than training on all parts did"
         return [f"{text}{narrative.staleness(run)}."]
     kind = "command" if run.interference else "probe"
-    if not measured or (change := measurements.others_change([run], kind).get(run)) is None:
+    if not measured or (rise := measurements.others_change([run], kind).get(run)) is None:
         return []
-    verb = "raised" if change > 0 else "lowered"
+    verb = "raised" if rise > 0 else "lowered"
     when = narrative.staleness(run) if run.interference else ", at the last probe"
-    return [f"{start} {verb} the loss on the other parts by {abs(change):,.0%}{when}."]
+    return [f"{start} {verb} the loss on the other parts by {abs(rise):,.0%}{when}."]
 
 
 def _main_comparisons(study: Study, comparisons: Sequence[Comparison]) -> list[Comparison]:

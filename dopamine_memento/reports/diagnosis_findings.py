@@ -88,8 +88,8 @@ def headline(record: State) -> list[str]:
     )
     if not (named := _named(record)):
         tried, least = count(len(record["forks"]), "fork"), format_share(record["min_gain"])
-        first = f"No cause could be named on {record['game']}: none of {tried} showed a clear gain"
-        first += f" of {least} or more."
+        first = f"No cause of a stall could be named on {record['game']}: none of {tried} gained "
+        first += f"{least} or more by a margin that rules out chance."
         return [first, f"{outcome}."]
     (name, fork), *others = named
     change, other = (_CHANGES.get(x, f"the fork {x}") for x in (name, fork["compared_with"]))

@@ -54,7 +54,7 @@ def others_change(runs: Sequence[Run], kind: str) -> dict[Run, float]:
     for run in runs:
         if np.isfinite(entries := off_diagonal(newest(run, kind) or {})).any():
             groups[method(run, kind)][run] = entries
-    changes = {}
+    changes: dict[Run, float] = {}
     for group in groups.values():
         if (shared := np.isfinite(np.array([*group.values()])).all(axis=0)).any():
             changes |= {run: float(entries[shared].mean()) for run, entries in group.items()}

@@ -90,12 +90,14 @@ def draw(matrices: Sequence[Matrix], key: str) -> style.Chart:
         for m in matrices
         for (row, column), value in np.ndenumerate(m.values)
     )
-    count = len(matrices) * any(np.isfinite(m.values).any() for m in matrices)
+    count = len(matrices)
     chart, grid = style.panels(numbers, count, 2 if count == 4 else 3, 3.9, 4)
     chart.set_figwidth(chart.get_figwidth() + 1)
     label, factor, decimals, colour_map = _SCALES.get(key, _OF_LOSSES)
     colours = matplotlib.colormaps[colour_map].with_extremes(bad="0.75")
-    limit = 1 if key == "gradient_cosines" else factor * numbers[key].abs().max() or 1
+    limit = (
+        1 if key == "gradient_cosines" else factor * np.nan_to_num(numbers[key].abs().max()) or 1
+    )
     # Past 100%, a linear scale would let one large entry wash out the rest.
     is_wide = factor * (limit > 100) == 100
     norm = SymLogNorm(20, vmin=-limit, vmax=limit) if is_wide else Normalize(-limit, limit)
