@@ -67,7 +67,12 @@ def measure_interference(
     plays = any(run.directory.replay_was_dropped for run in runs.values())
     return {
         name: measure_run(
-            run, run.config().extend(gin_files, gin_bindings), True, iteration, True, plays
+            run,
+            run.config().extend(gin_files, gin_bindings),
+            reuse=True,
+            iteration=iteration,
+            fixes_contexts=True,
+            plays=plays,
         )
         for name, run in runs.items()
     }

@@ -59,10 +59,8 @@ def with_fixed_contexts[Settings: MatrixSettings](
     `has_context` says that the run has contexts of its own.
     """
     if not settings.edges:
-        if (name := name_of(settings.context_fn)) in (
-            "score",
-            "score_bins",
-        ) and settings.context_fn:
+        name = settings.context_fn and name_of(settings.context_fn)
+        if name in ("score", "score_bins"):
             own = type(settings).__name__
             raise UserError(
                 f"Fixed contexts of {name} need the scores that part them: bind {own}.edges."

@@ -123,21 +123,20 @@ def _of_stage(stage: Stage, parent: Run) -> Answer:
 def _interference_in(run: Run) -> list[str]:
     """Scores come before losses, since a loss also rises where nothing is lost."""
     measured: State = run.interference or measurements.newest(run, "probe") or {}
-    start = _ON_ONE_PART
     played = other_contexts(measured) if measured else None
     if played and played.is_uniform:
         change = played.change.value
         effect = f"changed by {format_number(change, True)}" if change else "did not change"
-        text = f"{start} {effect} the points won in the other parts, in every episode"
+        text = f"{_ON_ONE_PART} {effect} the points won in the other parts, in every episode"
         return [f"{text}{narrative.staleness(run)}."]
     if played and played.change.has_interval:
         amounts = f"{format_number(played.after.mean())} points against "
         amounts += f"{format_number(played.before.mean())} before"
         if not played.change.sign:
-            text = f"{start} made no clear change to how the agent plays the other parts"
+            text = f"{_ON_ONE_PART} made no clear change to how the agent plays the other parts"
         else:
             how = "worse" if played.change.sign < 0 else "better"
-            text = f"{start} made the agent play the other parts {how} ({amounts})"
+            text = f"{_ON_ONE_PART} made the agent play the other parts {how} ({amounts})"
             if played.over_control.sign != played.change.sign:
                 text += f", but not clearly {how} than training on all parts did"
         return [f"{text}{narrative.staleness(run)}."]
@@ -146,7 +145,7 @@ def _interference_in(run: Run) -> list[str]:
         return []
     verb = "raised" if rise > 0 else "lowered"
     when = narrative.staleness(run) if run.interference else ", at the last probe"
-    return [f"{start} {verb} the loss on the other parts by {abs(rise):,.0%}{when}."]
+    return [f"{_ON_ONE_PART} {verb} the loss on the other parts by {abs(rise):,.0%}{when}."]
 
 
 def _main_comparisons(study: Study, comparisons: Sequence[Comparison]) -> list[Comparison]:

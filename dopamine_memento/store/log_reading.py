@@ -31,7 +31,7 @@ def _whole_lines(path: Path) -> bytes:
 
 
 def read_rows(path: Path) -> list[State]:
-    """Pydantic parses the numbers of probed runs several times as fast as `json` does."""
+    """Pydantic's parser is here for speed: a probed run's log holds many numbers."""
     rows = []
     for number, line in enumerate(_whole_lines(path).splitlines(), 1):
         try:
