@@ -49,10 +49,10 @@ def sweep(tmp_path):
 
 def test_a_sweep_compares_variants_in_score_and_on_the_contexts_that_all_reached(sweep):
     assert answer(sweep) == [
-        "On Breakout, Rainbow (width=2) scored clearly more than Rainbow (width=1) (+50%); "
+        "On Breakout, Rainbow (width=2) scored clearly more (+50%) than Rainbow (width=1); "
         "Rainbow (width=3) showed no clear difference.",
         "Training on one part of the game alone raised the loss on the other parts in 7 of 9 runs; "
-        "it ended clearly lower in Rainbow (width=2) than in Rainbow (width=1) (-50%); "
+        "it ended clearly lower (-50%) in Rainbow (width=2) than in Rainbow (width=1); "
         "Rainbow (width=3) showed no clear difference.",
     ]
     page = Page(dm.write_report(sweep))
@@ -104,8 +104,8 @@ def test_the_answer_says_what_its_verdict_rests_on(tmp_path):
             path = tmp_path / f"{width}{game}{seed}"
             fake_run(path, f"Game{game}", returns, seed, settings=settings)
     (text,) = answer(tmp_path)
-    assert "(width=2) scored clearly more than Rainbow (width=0) (+198% on 1 game)" in text
-    assert "(width=1) scored clearly more than Rainbow (width=0) (+99%)" in text
+    assert "(width=2) scored clearly more (+198% on 1 game) than Rainbow (width=0)" in text
+    assert "(width=1) scored clearly more (+99%) than Rainbow (width=0)" in text
     assert "(width=3) had too few runs to judge by" in text
 
 

@@ -170,8 +170,9 @@ def clear_differences(
     if not clear:
         return ""
     named = [
-        claim.format(c.label, f"clearly {words[median.sign < 0]}", c.over)
-        + f" ({_size(c, median, comparisons)})"
+        claim.format(
+            c.label, f"clearly {words[median.sign < 0]} ({_size(c, median, comparisons)})", c.over
+        )
         for c, median in clear[:_MAX_VARIANTS_NAMED]
     ]
     if more := len(clear) - len(named):
