@@ -21,6 +21,7 @@ _MODULE_OF = {
     "export_dataset": "datasets.export",
     "load_results": "reports.tables",
     "preview_augmentations": "workflows.previews",
+    "preview_slots": "workflows.previews",
     "benchmark": "workflows.benchmark.suite",
     "load_policy": "policies.policy",
     "make_environment": "policies.environment",
@@ -39,6 +40,7 @@ _OPEN_ANY_RUN = {
     "load_results",
     "load_policy",
     "make_environment",
+    "preview_slots",
 }
 
 

@@ -24,6 +24,8 @@ from dopamine_memento.replay.ring import Transitions
 from dopamine_memento.replay.rollouts import Minibatch, shuffled_blocks
 from dopamine_memento.training.stored_run import StoredRun
 from tests.helpers import make_step, policy_bindings, results, started, task_bindings
+from tests.test_object_encoders import cswm_bindings, monet_bindings
+from tests.test_options import SWITCHES, bindings_for
 from tests.test_policy_agents import CELLS, flat
 
 NO_EPSILON = ["JaxDQNAgent.epsilon_fn = @identity_epsilon", "JaxDQNAgent.epsilon_train = 0"]
@@ -375,6 +377,9 @@ METHODS = {
     "mixreg": [*policy_bindings("Chain"), "PPOAgent.regulariser = @Mixreg"],
     "noisy recurrent ucb-drac": EVERY_POLICY_PART,
     "recurrent": policy_bindings("Recall", "ppg", PPOAgent__lstm_units=4),
+    "options": bindings_for("Recall", "ppg_options", **SWITCHES),
+    "c-swm": cswm_bindings(),
+    "monet": monet_bindings(),
 }
 
 

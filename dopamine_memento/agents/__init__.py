@@ -5,7 +5,9 @@ from collections.abc import Callable, Sequence
 
 import gin
 
+from dopamine_memento.agents import cswm, monet  # noqa: F401 (gin names)
 from dopamine_memento.agents.agent import Agent, RunSpec
+from dopamine_memento.agents.options import OptionsAgent
 from dopamine_memento.agents.ppg import AuxiliaryPhase
 from dopamine_memento.agents.ppo import PPOAgent
 from dopamine_memento.agents.pqn import PQNAgent
@@ -23,6 +25,8 @@ _BY_NAME: dict[str, AgentFactory] = {
     "sac": SACAgent,
     "ppo": PPOAgent,
     "ppg": lambda run: PPOAgent(run, auxiliary=AuxiliaryPhase()),
+    "ppo_options": OptionsAgent,
+    "ppg_options": lambda run: OptionsAgent(run, auxiliary=AuxiliaryPhase()),
 }
 
 
@@ -38,7 +42,8 @@ def create_agent(
     """Builds the agent. These bindings work alike for all agents.
 
     Args:
-        agent_name: 'jax_dqn', 'jax_rainbow', 'pqn', 'sac', 'ppo', 'ppg', or a @reference.
+        agent_name: 'jax_dqn', 'jax_rainbow', 'pqn', 'sac', 'ppo', 'ppg', 'ppo_options',
+            'ppg_options', or a @reference.
         debug_mode: Whether a value agent also logs its Q-values and the norm of its gradient.
         head: A function that takes the place of each linear output layer.
         loss_terms: Subclasses of `LossTerm`, which are added to the agent's loss.

@@ -157,11 +157,14 @@ class Agent(abc.ABC):
         """What a recurrent network remembers at the start."""
         return None
 
+    def first_carry(self, num_lanes: int, seed: Sequence[int]) -> np.ndarray | None:
+        """`Inputs.carry` at each lane's very first step. Only a `RolloutAgent` may have one."""
+        return None
+
     def blank_inputs(self) -> Inputs:
         frames = jnp.zeros((1, self.stack_size, *self.spec.frame_shape), self.spec.frame_dtype)
-        return Inputs(
-            frames, jnp.zeros(1), jnp.zeros(1, int), jnp.ones(1, bool), self.blank_memory(1)
-        )
+        inputs = Inputs(frames, jnp.zeros(1), jnp.zeros(1, int), jnp.ones(1, bool))
+        return inputs._replace(memory=self.blank_memory(1), carry=self.first_carry(1, [0]))
 
     # Choosing actions, on the host.
 
@@ -287,7 +290,8 @@ class Agent(abc.ABC):
         self.rng.bit_generator.state = own
 
     def _extra_shapes(self) -> dict[str, jax.ShapeDtypeStruct]:
-        if not (names := self.run.stored_outputs):
+        has_carry = self.first_carry(1, [0]) is not None
+        if not (names := [*self.run.stored_outputs, *["carry"] * has_carry]):
             return {}
         outputs = jax.eval_shape(self.act, self.weight_shapes.params, self.blank_inputs())
         for name in set(names) - set(outputs):
@@ -303,14 +307,21 @@ class FrozenPolicy:
         """Given fewer than `lanes`, it draws the randomness that the first of those would get."""
         self.outputs = Outputs()
         self._agent, self._params, self._lanes = agent, params, lanes
-        self._rng = np.random.default_rng(seed)
+        self._seed, self._rng = seed, np.random.default_rng(seed)
         self._sparse_rounds = 0
 
     def __call__(self, step: Step) -> np.ndarray:
         agent, count = self._agent, len(step.observation)
         memory = self.outputs.get("memory") if self.outputs else agent.blank_memory(count)
-        self.outputs = self._outputs_for(Inputs.of(step, memory), step.is_last)
+        inputs = Inputs.of(step, memory)._replace(carry=self.carry(count))
+        self.outputs = self._outputs_for(inputs, step.is_last)
         return agent.choose(self.outputs, agent.draw(self._rng, max(count, self._lanes))[:count])
+
+    def carry(self, num_lanes: int) -> Tree:
+        """What its next call will be given as `Inputs.carry`."""
+        if self.outputs:
+            return self.outputs.get("carry")
+        return self._agent.first_carry(num_lanes, self._seed)
 
     def _outputs_for(self, inputs: Inputs, is_idle: np.ndarray) -> Outputs:
         """Once few lanes play on, the CPU leaves out the rest, whose rows then mean nothing."""
@@ -322,6 +333,7 @@ class FrozenPolicy:
             size == count
             or self._sparse_rounds < _ROUNDS_WORTH_COMPILING
             or devices.has_accelerator()
+            or inputs.carry is not None  # It outlasts an episode.
         ):
             return self._agent.outputs_for(self._params, inputs)
         order = np.argsort(is_idle, kind="stable")

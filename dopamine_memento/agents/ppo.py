@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Literal
+from typing import ClassVar, Literal
 
 import gin
 import jax
@@ -82,7 +82,7 @@ class PPOAgent(RolloutAgent):
     regulariser: Callable[[], Regulariser] | None = None
     auxiliary: AuxiliaryPhase | None = None
 
-    recorded_outputs = ("log_probabilities", "value")
+    recorded_outputs: ClassVar[Sequence[str]] = ("log_probabilities", "value")
 
     def create_model(self) -> ActorCritic:
         if self.initializer == "xavier":
@@ -224,7 +224,7 @@ class PPOAgent(RolloutAgent):
 
     def learn_from(self, rows: range) -> None:
         if (rollout := Rollout.read(self.experience, rows)).acted.any():
-            self._policy_phase(rows, rollout)
+            self._policy_phase(rows, self.with_bonus(rollout, self.recorded))
         self._draw_noise()
         if self._auxiliary_phase and rows.stop % len(self.value_targets) == 0:
             self._auxiliary_phase(range(rows.stop - len(self.value_targets), rows.stop))

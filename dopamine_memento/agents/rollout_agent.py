@@ -45,7 +45,9 @@ class RolloutAgent(Agent):
     recorded_outputs: ClassVar[Sequence[str]] = ()
 
     def __post_init__(self) -> None:
-        lanes, steps, name = self.run.num_lanes, self.rollout_steps, type(self).__name__
+        lanes, steps = self.run.num_lanes, self.rollout_steps
+        # A subclass without settings of its own is configured under its base's name.
+        name = next(kind for kind in type(self).__mro__ if "__init__" in vars(kind)).__name__
         if self.minibatch_size > steps * lanes:
             raise UserError(
                 f"{name}.minibatch_size ({self.minibatch_size}) exceeds a rollout, which is "
@@ -65,6 +67,8 @@ class RolloutAgent(Agent):
         self.noise: np.ndarray | None = None  # Each lane's seed for noisy nets.
         # Now, at the start of the rollout, and at the start of the oldest one that is kept.
         self.memory = self.rollout_memory = self.oldest_memory = self.blank_memory(lanes)
+        if (carry := self.first_carry(lanes, self.run.seed)) is not None:
+            self._extras = {"carry": carry}
         self.update_block = compile_block(self.update)
         self._predict = compile_on_batch(lambda *given: self._to_record(self.act(*given)))
 
@@ -76,9 +80,17 @@ class RolloutAgent(Agent):
     def compute_targets(self, rollout: Rollout, outputs: Outputs) -> np.ndarray:
         """Value targets of [time, lanes], from recorded outputs that have one more row."""
 
+    def reward_bonus(self, outputs: Outputs) -> np.ndarray | float:
+        """Rewards of [time, lanes] that the agent pays itself, from the same outputs."""
+        return 0.0
+
+    def with_bonus(self, rollout: Rollout, outputs: Outputs) -> Rollout:
+        return rollout._replace(reward=rollout.reward + rollout.acted * self.reward_bonus(outputs))
+
     def learn_from(self, rows: range) -> None:
         """Learns from the rollout in these rows of `experience`."""
         if (rollout := Rollout.read(self.experience, rows)).acted.any():
+            rollout = self.with_bonus(rollout, self.recorded)
             targets = self.compute_targets(rollout, self.recorded).astype(np.float32)
             self.run_epochs(rows, self.num_epochs, action=rollout.action, value_target=targets)
 
@@ -95,7 +107,9 @@ class RolloutAgent(Agent):
         ring, size = self.experience, self.minibatch_size
         results = []
         for _ in range(epochs):
-            for batches in shuffled_blocks(ring, rows, size, self.rng, **columns):
+            for batches in shuffled_blocks(
+                ring, rows, size, self.rng, with_next=self._needs_next_observation, **columns
+            ):
                 self.weights, statistics = (update or self.run_block)(batches)
                 self.updates += len(batches.mask)
                 results.append(statistics)
@@ -149,6 +163,7 @@ class RolloutAgent(Agent):
         """
         rollout = Rollout.read(ring, ring.rows[:-1])
         outputs = self.predict_stored(ring, ring.rows, self.blank_memory(ring.num_lanes), period=1)
+        rollout = self.with_bonus(rollout, outputs)
         targets = self.compute_targets(rollout, outputs).astype(np.float32)
 
         def examples(ids: np.ndarray) -> Minibatch:
@@ -163,6 +178,8 @@ class RolloutAgent(Agent):
         self, examples: Minibatch, ring: StepRing, ids: np.ndarray, rng: np.random.Generator
     ) -> Minibatch:
         seed = devices.draw_seeds(rng) if self.loss_terms else None
+        if self._needs_next_observation:
+            examples = examples._replace(next_observation=ring.inputs(ids + ring.num_lanes))
         return examples._replace(mask=np.ones(len(ids), bool), extras=ring.extras(ids), seed=seed)
 
     @property
@@ -186,6 +203,10 @@ class RolloutAgent(Agent):
             part.set_state(saved)
         self.noise = state.get("noise")
         self.memory, self.rollout_memory, self.oldest_memory = state.get("memories", [None] * 3)
+
+    @property
+    def _needs_next_observation(self) -> bool:
+        return any(term.needs_next_observation for term in self.loss_terms)
 
     def _to_record(self, outputs: Outputs) -> Outputs:
         names = (*self.recorded_outputs, "memory", "action")

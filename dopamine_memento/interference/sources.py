@@ -70,7 +70,8 @@ def from_play(
     sized_by = f"{type(settings).__name__}.rollout_steps"
     ring = StepRing(agent.layout, lanes, rounds + horizon, False, sized_by)
     policy, step = agent.policy([*seed, 1]), envs.restart([*seed, 2], start_states)
-    ring.add(step, np.zeros(lanes))
+    carry = policy.carry(lanes)
+    ring.add(step, np.zeros(lanes), None if carry is None else {"carry": carry})
     with rewards.borrowed():
         for _ in range(rounds + horizon - 1):
             envs.send(policy(step))

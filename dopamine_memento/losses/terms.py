@@ -28,6 +28,7 @@ class LossTerm:
     key: jax.Array
     state: Tree = None
     in_auxiliary_phase = False  # Whether PPG applies it there as well.
+    needs_next_observation = False  # Whether an on-policy agent's batch must have that field.
 
     def rewrite(self, key: jax.Array, batch: Tree) -> Tree:
         """May change the batch before any loss sees it."""

@@ -35,10 +35,10 @@ def _refuse_running_statistics(call: Any, args: Any, kwargs: Any, context: Any) 
     return result
 
 
-def _encode(torso: nn.Module, inputs: Inputs, *joined: jax.Array) -> Outputs:
-    """A torso gets the named inputs if it asks for them, and may name outputs of its own."""
+def run_torso(torso: nn.Module, inputs: Inputs, num_actions: int, *joined: jax.Array) -> Outputs:
+    """A torso gets the named arguments that it asks for, and may name outputs of its own."""
     _, *parameters = inspect.signature(torso.__call__).parameters
-    offered = {"inputs": inputs, "noise": inputs.noise}
+    offered = {"inputs": inputs, "noise": inputs.noise, "num_actions": num_actions}
     wanted = {name: value for name, value in offered.items() if name in parameters}
     try:
         with nn.intercept_methods(_refuse_running_statistics):
@@ -74,7 +74,7 @@ class ValueNetwork(_Network):
 
     @nn.compact
     def __call__(self, inputs: Inputs) -> Outputs:
-        outputs = _encode(self.torso, inputs)
+        outputs = run_torso(self.torso, inputs, self.num_actions)
 
         def rows(name: str, count: int) -> jax.Array:
             head = self.create_head(name, count * self.outputs_per_action, self.kernel_init, inputs)
@@ -103,7 +103,7 @@ class ActorCritic(_Network):
         joined = []
         if self.sees_previous_action:
             joined.append(jax.nn.one_hot(inputs.previous_action, self.num_actions))
-        outputs = _encode(self.torso, inputs, *joined)
+        outputs = run_torso(self.torso, inputs, self.num_actions, *joined)
         if inputs.memory is not None:
             outputs["memory"] = remember(outputs.features, inputs.memory, inputs.is_first)
             _, outputs["features"] = jnp.split(outputs.memory, 2, axis=-1)
@@ -113,7 +113,8 @@ class ActorCritic(_Network):
         values = [value_head(features)]
         if self.value_torso is not None:
             own_head = self.create_head("separate_value", 1, self.kernel_init, inputs)
-            values.append(own_head(_encode(self.value_torso, inputs, *joined).features))
+            own = run_torso(self.value_torso, inputs, self.num_actions, *joined)
+            values.append(own_head(own.features))
         value = value_head(jax.lax.stop_gradient(features)) if self.detach_value else values[-1]
         return Outputs(
             outputs,

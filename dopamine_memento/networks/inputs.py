@@ -18,6 +18,10 @@ class Inputs(NamedTuple):
     memory: Tree = None
     # Of noisy nets: a seed for each step, or one for all. None gives the mean weights.
     noise: Tree = None
+    # The network's output `carry` of the step before, if it has one. Unlike a memory, it is stored
+    # with each step, and no gradient flows through it.
+    carry: Tree = None
+    extras: Tree = None  # By name: whatever a loss term hands to the network.
 
     @classmethod
     def of(cls, step: Step, memory: Tree = None, noise: Tree = None) -> Self:

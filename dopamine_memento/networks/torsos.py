@@ -54,19 +54,24 @@ class Torso(nn.Module):
     compute_dtype: Any = None  # Of its own layers, whose parameters stay float32.
     dense_units: Count = 256
 
-    def encode(self, x: jax.Array) -> jax.Array:
+    def encode(self, x: jax.Array) -> Tree:
         raise NotImplementedError
 
     @nn.compact
     def __call__(
         self, x: jax.Array, *joined: jax.Array, noise: jax.Array | None = None
     ) -> jax.Array:
+        return self.final_layer(self.encode(x), joined, noise)
+
+    def final_layer(
+        self, x: jax.Array, joined: Sequence[jax.Array], noise: Tree, is_linear: bool = False
+    ) -> jax.Array:
         """Vectors in `joined`, such as the previous action, join before and after the layer."""
-        x = jnp.concatenate([self.encode(x).reshape(len(x), -1), *joined], axis=-1)
+        x = jnp.concatenate([x.reshape(len(x), -1), *joined], axis=-1)
         units, dtype = self.final_units(), self.compute_dtype
-        layer = linear(units, self.kernel_init, self.noise_scale, noise, dtype=dtype)
-        x = self.drop(self.activation()(layer(x).astype(jnp.float32)))
-        return jnp.concatenate([x, *joined], axis=-1)
+        x = linear(units, self.kernel_init, self.noise_scale, noise, dtype=dtype)(x)
+        x = x.astype(jnp.float32)
+        return jnp.concatenate([self.drop(x if is_linear else self.activation()(x)), *joined], -1)
 
     def final_units(self) -> int:
         return self.dense_units
@@ -121,6 +126,11 @@ class Torso(nn.Module):
                 f"not {x.shape[1]}×{x.shape[2]}."
             )
 
+    def shrink(self, x: jax.Array, factor: int) -> jax.Array:
+        """Images whose pixels are the means of blocks of `factor` × `factor`."""
+        self.check_images(x, min_side=factor)
+        return nn.avg_pool(x, (factor, factor), (factor, factor)) if factor > 1 else x
+
     def dense(self, x: jax.Array, units: int) -> jax.Array:
         layer = nn.Dense(units, dtype=self.compute_dtype, kernel_init=self.kernel_init)
         return self.activation()(layer(x.reshape(len(x), -1)))
@@ -159,7 +169,7 @@ def create_torso(
     return torso
 
 
-_SET_BY_THE_AGENT = [
+SET_BY_THE_AGENT = [
     "width",
     "kernel_init",
     "dropout",
@@ -171,7 +181,7 @@ _SET_BY_THE_AGENT = [
 ]
 
 
-@gin.configurable(denylist=_SET_BY_THE_AGENT)
+@gin.configurable(denylist=SET_BY_THE_AGENT)
 class NatureTorso(Torso):
     """Mnih et al. (2015). `dense_units` sizes its last layer. Their `padding` was 'VALID'."""
 
@@ -184,7 +194,7 @@ class NatureTorso(Torso):
         return self.convolve(x, [self.conv(*layer, as_patches, self.padding) for layer in layers])
 
 
-@gin.configurable(denylist=_SET_BY_THE_AGENT)
+@gin.configurable(denylist=SET_BY_THE_AGENT)
 class SmallTorso(Torso):
     """The data-efficient network of van Hasselt et al. (2019), which trains on two cores.
 
@@ -195,7 +205,7 @@ class SmallTorso(Torso):
         return self.convolve(x, [self.conv(filters, 5, 5, as_patches=True) for filters in (32, 64)])
 
 
-@gin.configurable(denylist=_SET_BY_THE_AGENT)
+@gin.configurable(denylist=SET_BY_THE_AGENT)
 class MotionTorso(Torso):
     """For small grey frames. It sees the newest one, and the changes from each to the next.
 
@@ -219,7 +229,7 @@ class MotionTorso(Torso):
         return self.convolve(x, [first, self.conv(32, 4, 2, devices.on_accelerator(), "VALID")])
 
 
-@gin.configurable(denylist=_SET_BY_THE_AGENT)
+@gin.configurable(denylist=SET_BY_THE_AGENT)
 class MinAtarTorso(Torso):
     """Young and Tian (2019). `dense_units` sizes its last layer."""
 
@@ -229,7 +239,7 @@ class MinAtarTorso(Torso):
         return self.convolve(x, [self.conv(16, 3, padding="VALID")])
 
 
-@gin.configurable(denylist=_SET_BY_THE_AGENT)
+@gin.configurable(denylist=SET_BY_THE_AGENT)
 class ImpalaTorso(Torso):
     """Espeholt et al. (2018): each stage is a convolution, a max-pool and two residual blocks.
 
@@ -248,7 +258,7 @@ class ImpalaTorso(Torso):
         return self.activation()(x)
 
 
-@gin.configurable(denylist=[*_SET_BY_THE_AGENT, "dense_units"])
+@gin.configurable(denylist=[*SET_BY_THE_AGENT, "dense_units"])
 class MLPTorso(Torso):
     """Dense layers, with an entry of `hidden_units` for each."""
 

@@ -95,8 +95,9 @@ class TrainedPolicy:
         inputs = inputs._replace(frames=inputs.frames[:, -self.stack_size :])
 
         def of(stage: Stage) -> Outputs:
-            memory = stage.agent.blank_memory(len(inputs.frames))
-            return stage.agent.apply(stage.params, inputs._replace(memory=memory, noise=None))
+            agent, count = stage.agent, len(inputs.frames)
+            blank = {"memory": agent.blank_memory(count), "carry": agent.first_carry(count, [0])}
+            return agent.apply(stage.params, inputs._replace(noise=None, **blank))
 
         outputs = of(self.stages[0])
         for stage in self.stages[1:]:

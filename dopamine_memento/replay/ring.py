@@ -132,7 +132,8 @@ class StepRing:
     def inputs(self, ids: np.ndarray) -> Inputs:
         records = self._records.take(ids % self.num_slots)
         fields = (records[name] for name in (self._context_field, "previous_action", "is_first"))
-        return Inputs(self.frames.take(records["stack"]), *fields)
+        carry = records["extra_carry"] if "carry" in self.layout.extras else None
+        return Inputs(self.frames.take(records["stack"]), *fields)._replace(carry=carry)
 
     def newest_inputs(self) -> Inputs:
         return self.inputs(self.ids(self.rows[-1:]))

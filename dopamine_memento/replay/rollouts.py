@@ -28,6 +28,7 @@ class Minibatch(NamedTuple):
     advantage: Tree = None
     old_log_probability: Tree = None  # Of the action.
     extras: Tree = None  # By name: the agent's stored outputs, from when it acted.
+    next_observation: Tree = None  # Only for a loss term that asks for it. It has no memory.
     # One of each for the whole minibatch:
     entropy_weight: Tree = None
     seed: Tree = None
@@ -65,6 +66,7 @@ def shuffled_blocks(
     rng: np.random.Generator,
     memories: np.ndarray | None = None,
     noise: np.ndarray | None = None,
+    with_next: bool = False,
     **columns: np.ndarray,
 ) -> Iterator[Minibatch]:
     """One epoch over the steps of `rows` that took an action, as stacks of minibatches.
@@ -93,6 +95,7 @@ def shuffled_blocks(
             inputs,
             mask=is_real[block].repeat(length, axis=1) & acted[steps],
             extras=ring.extras(ids[steps]),
+            next_observation=ring.inputs(ids[steps] + lanes) if with_next else None,
             **{name: column[time, lane] for name, column in columns.items()},
         )
 

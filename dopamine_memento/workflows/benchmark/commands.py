@@ -180,8 +180,17 @@ OTHER_AGENTS = [
 ALTERNATIVES = [
     Part(procgen, arguments, needs="envpool")
     for base, *names in (
-        ("ppo", "ppo_noisy", "ppo_drac", "ppo_ucb_drac", "ppo_mixreg", "ppo_recurrent"),
-        ("ppg", "ppg_recurrent"),
+        (
+            "ppo",
+            "ppo_noisy",
+            "ppo_drac",
+            "ppo_ucb_drac",
+            "ppo_mixreg",
+            "ppo_recurrent",
+            "ppo_cswm",
+            "ppo_monet",
+        ),
+        ("ppg", "ppg_recurrent", "ppg_options"),
         ("rainbow", "rainbow_noisy", "sac"),
     )
     for arguments in [(base,), *((name, base) for name in names)]
