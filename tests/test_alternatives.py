@@ -424,10 +424,11 @@ def test_parts_that_do_not_fit_are_refused(bindings, message, tmp_path):
         dm.train(tmp_path, [], [*policy_bindings("Chain"), *bindings])
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    "name",
-    [
+ALTERNATIVES = {
+    "coinrun_check": ["ppo_noisy", "ppg_options", "ppo_cswm", "ppo_monet"],
+    "coinrun_check_cheap": [
+        "dqn",
+        "rainbow",
         "rainbow_noisy",
         "sac",
         "ppg_recurrent",
@@ -437,14 +438,17 @@ def test_parts_that_do_not_fit_are_refused(bindings, message, tmp_path):
         "ppo_drac",
         "ppo_ucb_drac",
     ],
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "check"), [(name, check) for check, names in ALTERNATIVES.items() for name in names]
 )
-def test_each_learns_a_level_of_coinrun_across_a_resume(name, tmp_path):
-    files = [f"procgen/{file}.gin" for file in (name, "small", "coinrun_check_cheap")]
+def test_each_learns_a_level_of_coinrun_across_a_resume(name, check, tmp_path):
+    files = [f"procgen/{file}.gin" for file in (name, "small", check)]
     # A busy machine must not fail it, so its budget is in steps.
     bindings = ["Runner.time_budget_seconds = None"]
-    if name == "sac":  # At the paper's settings, entropy pays more than the coin for a long time.
-        bindings += ["SACAgent.initial_temperature = 0.002", "SACAgent.target_entropy_share = 0.7"]
-        bindings.append("ReplayBuffer.batch_size = 32")
     with pytest.raises(UserError, match="check has failed"):
         dm.train(tmp_path, files, [*bindings, "Runner.step_budget = 1000"])
     table = dm.train(tmp_path, files, [*bindings, "Runner.num_iterations = 12"])

@@ -20,6 +20,7 @@ from dopamine_memento.agents.monet import MONetLoss, UNet, divide_attention
 from dopamine_memento.losses.terms import BoundTerms
 from dopamine_memento.networks.inputs import Inputs, Outputs
 from dopamine_memento.networks.torsos import XAVIER_UNIFORM
+from dopamine_memento.networks.wrappers import InjectedHead
 from dopamine_memento.replay.rollouts import Minibatch, shuffled_blocks
 from tests.helpers import policy_bindings, started, task_bindings
 
@@ -210,7 +211,9 @@ def test_masks_sum_to_one_and_their_logarithms_stay_finite(logit, count):
 
 
 def test_the_u_net_takes_frames_of_any_size():
-    shape = jax.eval_shape(UNet().init_with_output, jax.random.key(0), jnp.ones((2, 84, 21, 4)))[0]
+    shape = jax.eval_shape(
+        UNet((4,) * 5, (4,)).init_with_output, jax.random.key(0), jnp.ones((2, 84, 21, 4))
+    )[0]
     assert shape.shape == (2, 84, 21, 1)
 
 
@@ -242,11 +245,11 @@ def test_monets_loss_by_hand():
 
 @pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize(
-    "attention", ["@PixelAttention", pytest.param("@UNet", marks=pytest.mark.slow)]
+    "attention", ["@PixelAttention", pytest.param(None, marks=pytest.mark.slow)]
 )
 def test_one_mask_comes_to_be_the_figure(attention, seed):
-    sizes = ["UNet.filters = (8, 16)"] * (attention == "@UNet")
-    agent, _ = started([*monet_bindings(attention=attention), *sizes, f"Runner.seed = {seed}"])
+    bindings = monet_bindings(attention=attention, attention_filters=(8, 16))
+    agent, _ = started([*bindings, f"Runner.seed = {seed}"])
     rng = np.random.default_rng(seed)
     images, inside = draw_squares(rng, 200)
 
@@ -274,6 +277,19 @@ def test_the_policys_gradient_reaches_monets_attention_and_not_its_decoder():
     assert norms["PixelAttention_0"] > 0
 
 
+def test_an_injected_head_inherits_the_statistics_of_the_layers_that_it_doubles():
+    agent, _ = started([*cswm_bindings(), "Remedies.refresh = True"])
+    numbers = itertools.count(1)
+    marked = jax.tree.map(lambda x: np.full(x.shape, next(numbers)), agent.weight_shapes)
+    squares = optax.tree.get(InjectedHead.begin(marked).optimizer, "nu")
+    old, new = squares["params"], squares["injected"]["params"]
+    for theirs, ours in (
+        (old["torso"]["Dense_2"], new["torso"]["Dense_0"]),
+        (old["policy"], new["policy"]),
+    ):
+        assert (theirs["kernel"] == ours["kernel"]).all()
+
+
 def test_slots_are_drawn_beside_the_frames_that_they_come_from(tmp_path):
     dm.train(tmp_path, [], [*monet_bindings(num_slots=3), "Runner.num_iterations = 1"])
     chart = dm.preview_slots(tmp_path, num_frames=2, period_steps=13)  # Past an episode's end.
@@ -283,6 +299,7 @@ def test_slots_are_drawn_beside_the_frames_that_they_come_from(tmp_path):
     np.testing.assert_allclose(chart.numbers["mean_mask"][3:], expected.mean((1, 2)), atol=1e-5)
     with pytest.raises(UserError, match="num_frames"):
         dm.preview_slots(tmp_path, num_frames=0)
+    assert set(dm.load_results(tmp_path)["variant"]) == {"PPO-MONet"}
 
 
 def test_a_network_without_slots_cannot_be_drawn(tmp_path):
@@ -300,6 +317,7 @@ def test_a_network_without_slots_cannot_be_drawn(tmp_path):
         (cswm_bindings(num_slots=3), "8 actions equally among 3 slots"),
         ([*cswm_bindings(), "create_agent.loss_terms = [@MONetLoss]"], "@MONetTorso"),
         ([*monet_bindings(), "create_agent.loss_terms = [@ContrastiveLoss]"], "@CSWMTorso"),
+        ([*cswm_bindings(), "PPOAgent.regulariser = @Mixreg"], "next observations"),
         (cswm_bindings(task_bindings("Blocks", JaxDQNAgent__update_horizon=3)), "must be 1"),
     ],
 )

@@ -52,10 +52,10 @@ def bindings_for(task, agent="ppo_options", **overrides):
 
 def options_over(options, is_first, lanes=1):
     """[time, lanes]"""
-    carry = np.int32([[1000 * lane, 0, 0] for lane in range(lanes)])
+    carry = np.int32([[1000 * lane, lane % 4, 0, 0] for lane in range(lanes)])
     advance, chosen = jax.jit(options.advance), []
     for first in is_first:
-        carry = advance(carry, np.full(lanes, bool(first)))
+        carry = advance(carry, np.full(lanes, bool(first)), jax.random.key(0))
         chosen.append(carry[:, -1])
     return np.array(chosen)
 
@@ -105,7 +105,7 @@ def test_the_classifiers_loss_by_hand_leaves_out_padding_and_first_steps():
 @pytest.mark.parametrize("sees_action", [False, True])
 def test_the_classifier_never_sees_the_option_or_trains_the_torso(sees_action):
     agent, _ = started(bindings_for("Plane", Options__classifier_sees_action=sees_action))
-    carry = np.int32([[0, 0, 0], [0, 3, 0], [0, 0, 0]])
+    carry = np.int32([[0, 0, 0, 0], [0, 0, 3, 0], [0, 0, 0, 0]])
     inputs = Inputs(np.ones((3, 1, 2)), None, np.array([0, 0, 1]), np.zeros(3, bool), carry=carry)
     outputs = agent.apply(params := agent.weights.params, inputs)
     assert outputs.option.tolist() == [0, 1, 0] and outputs.value[0] != outputs.value[1]
@@ -197,14 +197,38 @@ def test_a_uniform_policys_options_are_recognised_only_by_chance():
     assert skill_accuracy(0, learns=False) == pytest.approx(0.25, abs=0.05)
 
 
-def test_a_loaded_policy_draws_a_new_option_for_each_episode(tmp_path):
-    dm.train(tmp_path, [], bindings_for("Recall", **SWITCHES))
-    policy, openings = dm.load_policy(tmp_path), set()
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    path = tmp_path_factory.mktemp("options")
+    dm.train(path, [], bindings_for("Recall", **SWITCHES))
+    return path
+
+
+def test_a_loaded_policy_draws_a_new_option_for_each_episode(run):
+    policy, openings = dm.load_policy(run), set()
     for _ in range(30):
         policy.reset()
         policy(np.zeros(2))
         openings.add(int(policy.outputs.option))
     assert openings == {0, 1, 2, 3}
+    carry = np.int32([[0, 0, 0, option] for option in range(4)])
+    inputs = Inputs(np.zeros((4, 1, 2)), None, np.zeros(4, int), np.zeros(4, bool), carry=carry)
+    assert policy.apply(inputs).option.tolist() == [0, 1, 2, 3]
+    assert set(dm.load_results(run)["variant"]) == {"PPO-options"}
+
+
+def test_another_seed_keeps_a_stored_steps_option_and_draws_its_own_later_ones():
+    """So it is in a fork, which takes over its parent's stored steps."""
+    options = Options(hold_steps=1, order="uniform")
+    carry, is_first = np.int32([[lane, 2, 0, 0] for lane in range(99)]), np.zeros(99, bool)
+    ours, theirs = (options.advance(carry, is_first, jax.random.key(seed)) for seed in (1, 2))
+    assert (ours[:, -1] == 2).all() and (theirs[:, -1] == 2).all()
+    assert (ours[:, 1] == theirs[:, 1]).mean() < 0.5
+
+
+def test_a_dataset_is_refused_since_it_holds_no_options(run):
+    with pytest.raises(UserError, match="such as its option"):
+        dm.measure_interference(run, gin_bindings=[f"Interference.dataset = '{run}'"])
 
 
 def test_an_error_names_the_binding_that_the_user_can_set():

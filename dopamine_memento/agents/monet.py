@@ -1,6 +1,7 @@
 """MONet (Burgess et al. 2019): attention divides a frame among slots, which must redraw it."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Annotated
 
@@ -18,22 +19,18 @@ from dopamine_memento.networks.inputs import Inputs, Outputs
 from dopamine_memento.networks.torsos import SET_BY_THE_AGENT, Torso
 
 
-@gin.configurable(denylist=["name", "parent"])
 class UNet(nn.Module):
-    """From images to a logit for each pixel.
+    """From images to a logit for each pixel. Each level has half the side of the one before."""
 
-    Args:
-        filters: An entry for each level. Each has half the side of the one before.
-        hidden_units: An entry for each hidden dense layer under the last level.
-    """
-
-    filters: Annotated[Sequence[Count], MinLen(1)] = (64, 128, 256, 512, 512)
-    hidden_units: Sequence[Count] = (128, 128)
+    filters: Sequence[int]
+    hidden_units: Sequence[int]
+    dtype: Tree = None
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
         def block(x: jax.Array, filters: int) -> jax.Array:
-            return nn.relu(nn.InstanceNorm()(nn.Conv(filters, (3, 3), use_bias=False)(x)))
+            conv = nn.Conv(filters, (3, 3), use_bias=False, dtype=self.dtype)
+            return nn.relu(nn.InstanceNorm()(conv(x)))
 
         levels: list[jax.Array] = []
         for filters in self.filters:
@@ -68,7 +65,9 @@ class MONetTorso(Torso):
     Args:
         num_slots: How many masks there are, each of which becomes a slot.
         slot_size: The numbers in a slot.
-        attention: A Flax module from images to [batch, height, width, 1] logits.
+        attention_filters: An entry for each level of the U-Net that gives the masks.
+        attention_units: An entry for each hidden dense layer under its last level.
+        attention: In the U-Net's place, a Flax module from images to logits of one channel.
         encoder_filters: An entry for each convolution of stride 2 over a frame and its mask.
         encoder_units: The size of the hidden layer between those and the slot.
         decoder_filters: An entry for each hidden convolution of the decoder.
@@ -79,7 +78,9 @@ class MONetTorso(Torso):
 
     num_slots: Annotated[int, Ge(2)] = 5
     slot_size: Count = 16
-    attention: Callable[[], nn.Module] = UNet
+    attention_filters: Annotated[Sequence[Count], MinLen(1)] = (64, 128, 256, 512, 512)
+    attention_units: Sequence[Count] = (128, 128)
+    attention: Callable[[], nn.Module] | None = None
     encoder_filters: Sequence[Count] = (32, 32, 64, 64)
     encoder_units: Count = 256
     decoder_filters: Sequence[Count] = (32, 32, 32, 32)
@@ -90,7 +91,9 @@ class MONetTorso(Torso):
     def encode(self, x: jax.Array) -> Outputs:
         """`slots` are the means of Gaussians."""
         x = self.shrink(x, self.pooling)
-        log_masks = divide_attention(self.attention(), x, self.num_slots)
+        levels = tuple(map(self.widen, self.attention_filters))
+        unet = functools.partial(UNet, levels, self.attention_units, self.compute_dtype)
+        log_masks = divide_attention((self.attention or unet)(), x, self.num_slots)
         x = jnp.concatenate([x[:, None].repeat(self.num_slots, axis=1), log_masks[..., None]], -1)
         for filters in self.encoder_filters:
             x = self.activation()(self.conv(filters, 3, 2)(x))

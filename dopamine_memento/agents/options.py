@@ -40,7 +40,7 @@ class Options:
         order: Whether options 'cycle' from 0, so that any clock gives them away, or are 'uniform'.
         classifier_sees_action: If it does, the previous action alone can signal the option.
         classifies_next_state: Whether a step is paid for the state that it led to, and not for
-            the one that it began in.
+            the one that it began in. The classifier never learns from an episode's final frame.
         zero_at_chance: Whether log(num_options) is added to the log-probability. Otherwise every
             step costs something, so that ending the episode pays.
     """
@@ -54,16 +54,20 @@ class Options:
     classifies_next_state: bool = False
     zero_at_chance: bool = False
 
-    def advance(self, carry: jax.Array, is_first: jax.Array) -> jax.Array:
-        """A lane's carry is a random seed, its step's number in the episode, and its option."""
-        seed, step, option = jnp.unstack(carry, axis=-1)
+    def advance(self, carry: jax.Array, is_first: jax.Array, key: jax.Array) -> jax.Array:
+        """A lane's carry is a counter, a drawn option, its episode's step, and its option.
+
+        The draw is a step ahead, so that a fork's new `key` changes no stored step's option.
+        """
+        counter, drawn, step, option = jnp.unstack(carry, axis=-1)
         step = jnp.where(is_first, 0, step + 1)
         if self.order == "cycle":
             option = step // self.hold_steps % self.num_options
         else:
-            drawn = jax.vmap(lambda x: jax.random.choice(jax.random.key(x), self.num_options))(seed)
             option = jnp.where(step % self.hold_steps == 0, drawn, option)
-        return jnp.stack([seed + 1, step, option], axis=-1)
+            keys = jax.vmap(lambda count: jax.random.fold_in(key, count))(counter)
+            drawn = jax.vmap(lambda key: jax.random.choice(key, self.num_options))(keys)
+        return jnp.stack([counter + 1, drawn, step, option], axis=-1)
 
     def bonus(self, logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
         """Rewards of [time, lanes], from the classifier's outputs for one more row."""
@@ -79,6 +83,7 @@ class OptionTorso(nn.Module):
     torso: nn.Module
     options: Options
     kernel_init: Initializer
+    seed: int
 
     @nn.compact
     def __call__(
@@ -89,7 +94,7 @@ class OptionTorso(nn.Module):
         def dense(name: str, units: int, *parts: jax.Array) -> jax.Array:
             return nn.Dense(units, kernel_init=self.kernel_init, name=name)(jnp.hstack(parts))
 
-        carry = options.advance(inputs.carry, inputs.is_first)
+        carry = options.advance(inputs.carry, inputs.is_first, jax.random.key(self.seed))
         label = option = carry[:, -1]
         if options.classifies_next_state:
             label = jnp.where(inputs.is_first, _NO_LABEL, inputs.carry[:, -1])
@@ -134,16 +139,16 @@ class OptionsAgent(PPOAgent):
 
     def create_model(self) -> ActorCritic:
         model = super().create_model()
+        seed = int(np.random.default_rng([*self.run.seed, 2]).integers(2**31))
         torso, value_torso = (
-            plain and OptionTorso(plain, self.options, model.kernel_init)
+            plain and OptionTorso(plain, self.options, model.kernel_init, seed)
             for plain in (model.torso, model.value_torso)
         )
         return model.clone(torso=torso, value_torso=value_torso)
 
     def first_carry(self, num_lanes: int, seed: Sequence[int]) -> np.ndarray:
-        carry = np.zeros((num_lanes, 3), np.int32)
-        carry[:, 0] = np.random.default_rng([*seed, 1]).integers(2**30, size=num_lanes)
-        return carry
+        limits = [2**30, self.options.num_options, 1, 1]
+        return np.random.default_rng([*seed, 1]).integers(0, limits, (num_lanes, 4), np.int32)
 
     def reward_bonus(self, outputs: Outputs) -> np.ndarray:
         return self.options.bonus(outputs.option_logits, outputs.option_label)

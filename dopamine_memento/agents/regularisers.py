@@ -121,6 +121,8 @@ class Mixreg(Regulariser):
             raise UserError("Mixreg mixes single steps, which PPOAgent.lstm_units rules out.")
 
     def rewrite(self, key: jax.Array, batch: Minibatch) -> Minibatch:
+        if batch.next_observation is not None:
+            raise UserError("Mixreg mixes steps, so no loss term can have their next observations.")
         partner_key, share_key = jax.random.split(key)
         shares = jax.random.beta(share_key, self.alpha, self.alpha, batch.action.shape)
         partners = jax.random.permutation(partner_key, len(shares))

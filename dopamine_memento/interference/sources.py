@@ -38,6 +38,11 @@ def from_replay(agent: ReplayAgent) -> Experience:
 def from_dataset(setup: Setup, settings: Interference) -> Experience:
     if setup.runner.context_fn and not settings.context_fn:
         raise UserError("A dataset holds no contexts but scores. Bind Interference.context_fn.")
+    if "carry" in setup.agent.layout.extras:
+        raise UserError(
+            "This agent's outputs depend on a state of its own, such as its option, which a "
+            "dataset does not hold. Leave out Interference.dataset, so that it plays."
+        )
     assert settings.dataset
     dataset = Dataset(settings.dataset, setup.game.spec)
     limit = min(settings.dataset_steps, dataset.num_steps or settings.dataset_steps)

@@ -8,7 +8,6 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import optax
-from flax.traverse_util import flatten_dict, unflatten_dict
 
 from dopamine_memento.interfaces import Tree
 from dopamine_memento.networks.inputs import Inputs, Outputs
@@ -170,13 +169,9 @@ class InjectedHead(Wrapper):
         """The new head takes the old one's squared gradients, or its first steps would be long."""
 
         def inherit(squares: Tree) -> Tree:
-            old = flatten_dict(squares["params"])
-            new = {
-                path: old[path] if path in old and old[path].shape == own.shape else own
-                for path, own in flatten_dict(squares["injected"]["params"]).items()
-            }
+            new = _counterpart(squares["injected"]["params"], squares["params"])
             late = {"late": inherit(squares["late"])} if "late" in squares else {}
-            return squares | late | {"injected": {"params": unflatten_dict(new)}}
+            return squares | late | {"injected": {"params": new}}
 
         return weights._replace(optimizer=_map_squares(inherit, weights.optimizer))
 
@@ -199,6 +194,20 @@ class InjectedHead(Wrapper):
 
         with nn.intercept_methods(record):
             yield encodings
+
+
+def _counterpart(new: Tree, old: Tree) -> Tree:
+    """The old model's arrays in the new head's layout, where it has them."""
+    if not isinstance(new, dict):
+        return old if jnp.shape(old) == new.shape else new
+
+    def old_name(name: str) -> str:
+        # Flax numbers the layers of each kind, and the old model's count includes the encoder's.
+        kind, _, number = name.rpartition("_")
+        counts = [sum(other.rpartition("_")[0] == kind for other in x) for x in (old, new)]
+        return f"{kind}_{int(number) + counts[0] - counts[1]}" if number.isdigit() else name
+
+    return {name: _counterpart(own, old.get(old_name(name), own)) for name, own in new.items()}
 
 
 def _is_encoding(context: Any) -> bool:

@@ -83,6 +83,7 @@ class TrainedPolicy:
         """The outputs for a batch, as a pure function that a loss term can call.
 
         A recurrent network remembers nothing here, and a relay picks each step's stage by context.
+        An agent with options takes them from `inputs.carry`; without that, each step is a first.
         """
         if (
             inputs.frames.shape[1] < self.stack_size
@@ -96,8 +97,10 @@ class TrainedPolicy:
 
         def of(stage: Stage) -> Outputs:
             agent, count = stage.agent, len(inputs.frames)
-            blank = {"memory": agent.blank_memory(count), "carry": agent.first_carry(count, [0])}
-            return agent.apply(stage.params, inputs._replace(noise=None, **blank))
+            own = inputs._replace(memory=agent.blank_memory(count), noise=None)
+            if own.carry is None and (carry := agent.first_carry(count, [0])) is not None:
+                own = own._replace(carry=carry, is_first=np.ones(count, bool))
+            return agent.apply(stage.params, own)
 
         outputs = of(self.stages[0])
         for stage in self.stages[1:]:

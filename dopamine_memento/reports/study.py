@@ -242,7 +242,7 @@ def _parameter(key: str) -> str:
 
 
 def _agent_name(run: Run) -> str:
-    agent: str = run.manifest["agent"]
+    agent: str = run.manifest["agent"].removesuffix("_options")
     name = {"jax_dqn": "DQN", "jax_rainbow": "Rainbow"}.get(agent, agent)
     name = name.upper() if name in ("pqn", "sac", "ppo", "ppg") else name
     replay = [
@@ -253,6 +253,9 @@ def _agent_name(run: Run) -> str:
     own = {_parameter(key): value for key, value in run.settings.items() if key.startswith(ours)}
     parts = {
         "CTS": "CTSBonus" in own.get("reward_transforms", ""),
+        "options": agent != run.manifest["agent"],
+        "C-SWM": own.get("network", "").endswith("CSWMTorso"),
+        "MONet": own.get("network", "").endswith("MONetTorso"),
         "noisy": own.get("noise_scale", "0") not in ("0", "0.0"),
         "LSTM": own.get("lstm_units", "0") != "0",
         "UCB": run.settings.get("DrAC.choices", "").count("@") > 1,

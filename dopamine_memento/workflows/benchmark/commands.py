@@ -90,9 +90,10 @@ def atari(game: str, seconds: float, scratch: Path, *files: str) -> Iterator[Row
 def procgen(game: str, seconds: float, scratch: Path, name: str, base: str = "") -> Iterator[Row]:
     """For PPG, each iteration is one whole cycle of rollouts and an auxiliary phase."""
     full, is_on_policy = devices.has_accelerator(), name.startswith("pp")
+    full_steps = 16_384 if name == "ppo_monet" else 448_000  # Its minibatches are of 16.
     bindings = [
         *STARPILOT,
-        f"Runner.training_steps = {448_000 if full else 2048 if is_on_policy else 512}",
+        f"Runner.training_steps = {full_steps if full else 2048 if is_on_policy else 512}",
         *([] if is_on_policy else ["min_replay_history = 256"]),
         *(["auxiliary_period = 4"] if name.startswith("ppg") and not full else []),
     ]
