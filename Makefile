@@ -7,7 +7,9 @@ BIN := .venv/bin
 demo: .venv/has-core
 	$(BIN)/dopamine-memento experiment --base_dir=runs/demo --gin_files=demo.gin
 
+# Where Python may not write bytecode, each process of the tests would otherwise compile the package.
 test: .venv/has-test
+	$(BIN)/python -m compileall -q dopamine_memento tests/*.py
 	$(BIN)/python -m pytest -q -n 2 --dist=loadgroup
 
 lint: .venv/has-lint

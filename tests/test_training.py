@@ -12,6 +12,7 @@ from dopamine_memento.store.log_reading import final_score
 from dopamine_memento.store.run_directory import locked
 from dopamine_memento.training.evaluation import play_episodes
 from tests.helpers import (
+    ROOT,
     SMALL_RAINBOW,
     TINY_ATARI,
     fingerprint,
@@ -92,6 +93,19 @@ def test_a_run_that_is_stopped_moved_and_extended_equals_an_unbroken_one(
     assert len(results(moved)[0]) == 2
     train(moved)
     assert results(moved) == results(unbroken)
+
+
+def test_a_run_resumes_exactly_with_the_optimiser_and_the_cache_that_users_get(tmp_path):
+    """The other quick tests compile without XLA's optimisations, and share one cache."""
+    variables = {name: value for name, value in os.environ.items() if not name.startswith("JAX_")}
+    variables |= {"PYTHONPATH": str(ROOT), "HOME": str(tmp_path), "XDG_CACHE_HOME": str(tmp_path)}
+    script = "import dopamine_memento as dm\n"
+    for name, budget in (("whole", None), ("pieces", 500), ("pieces", None)):
+        script += f"dm.train({name!r}, [], {task_bindings('Chain', Runner__step_budget=budget)})\n"
+    finished = run_python("-c", script, cwd=tmp_path, env=variables)
+    assert finished.returncode == 0, finished.stderr
+    assert results(tmp_path / "pieces") == results(tmp_path / "whole")
+    assert any(tmp_path.rglob("dopamine_memento/*/*-cache"))
 
 
 def test_replay_is_saved_incrementally(unbroken):
