@@ -45,20 +45,20 @@ def test_lanes_act_on_the_newest_step_with_weights_that_change_every_fourth_roun
 
 def test_a_batch_that_is_sampled_ahead_keeps_its_frames_though_the_ring_wraps():
     agent, rounds = started([*HELD, *MIRRORED])
-    sample, update, sampled, learned = agent._sample_block, agent.update_block, [], []
+    read, update, sampled, learned = agent.experience.transitions, agent.update_block, [], []
 
     def frames(batches):
         return np.array(look_up(batches, mirror_of(batches)).observation.frames)
 
-    def sample_and_note():
-        sampled.append(frames((block := sample())[1]))
-        return block
+    def read_and_note(*arguments):
+        sampled.append(frames(batches := read(*arguments)))
+        return batches
 
     def note_and_update(weights, batches, states):
         learned.append(frames(batches))
         return update(weights, batches, states)
 
-    agent._sample_block, agent.update_block = sample_and_note, note_and_update
+    agent.experience.transitions, agent.update_block = read_and_note, note_and_update
     while agent.updates < 40:
         next(rounds)
     np.testing.assert_array_equal(sampled, learned)

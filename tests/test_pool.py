@@ -1,5 +1,4 @@
 import os
-import signal
 import subprocess
 import sys
 
@@ -39,8 +38,13 @@ class Scripted(gymnasium.Env):
 
 
 class Unrepeatable(Scripted):
+    observation_space = gymnasium.spaces.Box(0, 255, (8,), np.uint8)  # One byte could repeat.
+
+    def reset(self, *, seed=None, options=None):
+        return np.zeros(8, np.uint8), {}
+
     def step(self, action):
-        return np.frombuffer(os.urandom(1), np.uint8), np.random.random(), False, False, {}
+        return np.frombuffer(os.urandom(8), np.uint8), np.random.random(), False, False, {}
 
 
 def test_steps_follow_rlds():
@@ -106,12 +110,12 @@ def test_a_launch_in_a_stochastic_environment_draws_new_noise_and_can_be_saved_a
     with open_pool(game, 16) as envs:
         envs.restart([0])
         advance(envs, 3)
-        start = envs._groups[0]._group._lanes[0].snapshot()
+        start = envs.snapshot(0)
         envs.restart([1], [start])
         for _ in range(3):
             step, _ = advance(envs, 3)
         assert len(np.unique(step.observation, axis=0)) > 1
-        later = envs._groups[0]._group._lanes[5].snapshot()
+        later = envs.snapshot(5)
         np.testing.assert_array_equal(
             envs.restart([2], [later]).observation[0], step.observation[5]
         )
@@ -123,7 +127,7 @@ def test_an_unrepeatable_environment_refuses_snapshots_but_resumes_with_new_epis
         envs.restart([0])
         advance(envs, 0)
         with pytest.raises(UserError, match="does not repeat"):
-            verify_snapshots([envs._groups[0]._group._lanes[0].snapshot()], game, 1)
+            verify_snapshots([envs.snapshot(0)], game, 1)
         envs.set_state(envs.get_state())
         assert advance(envs, 0)[0].is_first[0]
 
@@ -184,33 +188,44 @@ def test_a_pool_beside_another_shares_its_workers_and_nothing_else():
     assert len(psutil.Process().children()) == others
 
 
+class ShowsItsProcess(Scripted):
+    observation_space = gymnasium.spaces.Box(0, 1e9, (1,))
+
+    def reset(self, **options):
+        super().reset(**options)
+        return np.array([os.getpid()]), {}
+
+
+def workers_of(first_step):
+    return [psutil.Process(int(pid)) for pid in first_step.observation.ravel()]
+
+
 def test_a_dead_worker_is_an_error_and_not_a_hang():
-    with open_pool(Scripted([0] * 9), 2, num_workers=2) as envs:
-        envs.restart([0])
-        os.kill(envs._groups[1]._worker._process.pid, signal.SIGKILL)
+    with open_pool(ShowsItsProcess([0] * 9), 2, num_workers=2) as envs:
+        workers_of(envs.restart([0]))[1].kill()
         with pytest.raises(UserError, match="worker died"):
             advance(envs, 0)
 
 
 def test_a_workers_error_is_heard_though_a_second_message_finds_it_gone():
-    with open_pool(Scripted([np.inf] * 9), 2, num_workers=1) as envs:
-        envs.restart([0])
+    with open_pool(ShowsItsProcess([np.inf] * 9), 2, num_workers=1) as envs:
+        worker, _ = workers_of(envs.restart([0]))
         envs.send(np.array([0, IDLE]))
-        envs._hosts._workers[0]._process.wait()
+        worker.wait(timeout=60)
         envs.send(np.array([IDLE, 0]))
         with pytest.raises(UserError, match="reward of inf"):
             envs.receive()
 
 
 def test_a_hung_worker_is_an_error_and_is_ended():
-    with open_pool(Scripted([0] * 9), num_workers=1) as envs:
-        envs.restart([0])
-        (worker,) = envs._hosts._workers
-        worker._socket.settimeout(0.2)  # Its start needed longer.
-        os.kill(worker._process.pid, signal.SIGSTOP)
+    with open_pool(ShowsItsProcess([0] * 9), num_workers=1) as envs:
+        (worker,) = workers_of(envs.restart([0]))
+        # The pool's own setting would also limit the worker's start, which needs longer.
+        envs._hosts._workers[0]._socket.settimeout(0.2)
+        worker.suspend()
         with pytest.raises(UserError, match="worker_timeout_seconds"):
             advance(envs, 0)
-    assert not psutil.pid_exists(worker._process.pid)
+    assert not psutil.pid_exists(worker.pid)
 
 
 def test_importing_the_library_defines_no_flags_of_ours():
