@@ -36,23 +36,40 @@ def future_of(snapshot):
     return play_on(emulator, rng, game.spec.num_actions)
 
 
-def lane_after(name, steps, seed=0):
-    """A lane in the middle of its second episode."""
-    game = create_atari_environment(name)
-    envs = open_pool(game, stack_size=4, limit=steps + 1)
-    envs.restart([seed])
-    for action in np.random.default_rng(seed).integers(game.spec.num_actions, size=2 * steps + 2):
-        advance(envs, action)
-    return envs._groups[0]._group._lanes[0], game
+class Played:
+    """A game whose one lane is in the middle of its second episode, with that lane's emulator."""
+
+    def __init__(self, name, steps):
+        self.game = create_atari_environment(name)
+        self.spec = self.game.spec
+        envs = open_pool(self, stack_size=4, limit=steps + 1)
+        envs.restart([0])
+        for action in np.random.default_rng(0).integers(self.spec.num_actions, size=2 * steps + 2):
+            advance(envs, action)
+        self.snapshot = dataclasses.replace(envs.snapshot(0), screenshot=envs.screenshot(0))
+
+    def open(self, rng, for_evaluation):
+        self.rng, self.emulator = rng, self.game.open(rng, for_evaluation)
+        return self.emulator
+
+    def future(self):
+        return play_on(self.emulator, self.rng, self.spec.num_actions)
 
 
-@pytest.mark.parametrize("games", [ATARI_GAMES[:30], ATARI_GAMES[30:]], ids=["A-J", "K-Z"])
+@pytest.mark.parametrize(
+    "games",
+    [
+        pytest.param(["Assault", "IceHockey", "Qbert", "YarsRevenge"], id="the hard cases"),
+        pytest.param(ATARI_GAMES[:30], id="A-J", marks=pytest.mark.slow),
+        pytest.param(ATARI_GAMES[30:], id="K-Z", marks=pytest.mark.slow),
+    ],
+)
 def test_snapshots_restore_exactly_in_a_new_process(games, tmp_path):
     expected = {}
     for name in games:
-        lane, game = lane_after(name, 60)
-        snapshots.save(lane.snapshot(), tmp_path / f"{name}.npz")
-        expected[name] = play_on(lane._emulator, lane._rng, game.spec.num_actions)
+        played = Played(name, 60)
+        snapshots.save(played.snapshot, tmp_path / f"{name}.npz")
+        expected[name] = played.future()
     script = (
         "import json, pathlib, sys; from tests.test_atari import future_of, snapshots;"
         "files = pathlib.Path(sys.argv[1]).iterdir();"
@@ -108,16 +125,15 @@ def test_the_suite_has_sixty_games():
 
 
 def test_ten_thousand_restores_stay_right():
-    lane, game = lane_after("Qbert", 101)
-    snapshot = lane.snapshot()
+    played = Played("Qbert", 101)
     for _ in range(10_000):
-        lane._emulator.load(snapshot.emulator_state, fresh_noise=False)
-    assert play_on(lane._emulator, lane._rng, game.spec.num_actions) == future_of(snapshot)
+        played.emulator.load(played.snapshot.emulator_state, fresh_noise=False)
+    assert played.future() == future_of(played.snapshot)
 
 
 def test_a_launch_shows_the_saved_frames_and_gets_new_noise_and_a_new_limit():
-    lane, game = lane_after("SpaceInvaders", 150)
-    snapshot = lane.snapshot()
+    played = Played("SpaceInvaders", 150)
+    game, snapshot = played.game, played.snapshot
     assert snapshot.score > 0 and snapshot.frames[0].any()
     with open_pool(game, 2, stack_size=4, limit=40) as envs:
         step = envs.restart([1], [snapshot])
@@ -134,8 +150,8 @@ def test_a_launch_shows_the_saved_frames_and_gets_new_noise_and_a_new_limit():
 
 @pytest.mark.parametrize("name", ["Qbert", "IceHockey", "Assault"])
 def test_another_emulator_version_rebuilds_a_snapshot_or_refuses_it(name):
-    lane, game = lane_after(name, 80)
-    snapshot = lane.snapshot()
+    played = Played(name, 80)
+    game, snapshot = played.game, played.snapshot
     state = snapshot.emulator_state | {"emulator": "ale-py 0.0", "ale": b"another format"}
     (rebuilt,) = verify_snapshots([dataclasses.replace(snapshot, emulator_state=state)], game, 4)
     assert future_of(rebuilt) == future_of(snapshot)
@@ -174,7 +190,8 @@ def test_each_frame_repeats_the_held_action_a_quarter_of_the_time():
     for action in wanted:
         emulator.step(action)
     executed = np.frombuffer(emulator.save()["executed_actions"], np.uint8).reshape(-1, 4)
-    late = executed != np.array(emulator._actions)[wanted, None]
+    codes = [action.value for action in (ale_py.Action.NOOP, ale_py.Action.UP, ale_py.Action.DOWN)]
+    late = executed != np.array(codes)[wanted, None]
     np.testing.assert_allclose(late.mean(axis=0), 0.25 ** np.arange(1, 5), atol=0.03)
 
 

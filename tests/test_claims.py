@@ -18,6 +18,8 @@ from tests.helpers import open_pool
 from tests.lock import Lock, table_on_lock
 from tests.test_reports import Page, fake_run
 
+pytestmark = pytest.mark.usefixtures("stand_in_figure_files")
+
 CAUSES = re.compile(r"evidence|points to|: interference|is interference|generalisation|overfitting")
 
 

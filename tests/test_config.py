@@ -171,6 +171,7 @@ def test_a_preset_that_nothing_reads_is_refused():
         Config().extend(["gym/dqn.gin", "atari/small.gin"])
 
 
+@pytest.mark.slow
 def test_the_gymnasium_file_trains_cartpole(tmp_path):
     train(tmp_path, ["gym/dqn.gin"], ["Runner.num_iterations = 4", "Runner.num_workers = 0"])
     assert max(row["eval_average_return"] for row in results(tmp_path)[0]) > 100  # Random: 22.

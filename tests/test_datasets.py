@@ -32,6 +32,8 @@ from tests.helpers import (
     task_bindings,
 )
 
+pytestmark = pytest.mark.usefixtures("stand_in_figure_files")
+
 # Its rewards are worth 10, so clipping would show.
 PACMAN = [
     *TINY_ATARI,

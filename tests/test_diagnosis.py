@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 
 import dopamine_memento as dm
+from dopamine_memento import machine
 from dopamine_memento.messages import UserError
 from tests import stalls
 from tests.helpers import (
@@ -28,6 +29,8 @@ from tests.helpers import (
     wait_until,
 )
 from tests.isolation import isolated
+
+pytestmark = pytest.mark.usefixtures("stand_in_figure_files")
 
 HERE = "Resources.cores_per_run = 1000"
 SHORT = ["Diagnosis.replicates = 2", "Diagnosis.num_episodes = 8", "Diagnosis.fork_share = 0.5"]
@@ -46,6 +49,7 @@ def test_a_narrow_layer_that_two_rooms_share_is_named_as_interference(tmp_path):
     assert dm.evaluate(tmp_path / "forks/continued_0", num_episodes=30)["return"].mean() < 8.5
 
 
+@pytest.mark.slow
 def test_dead_units_are_named_as_plasticity_and_not_as_update_noise(tmp_path):
     forks = ["Diagnosis.forks = ['calm', 'refresh']", "Diagnosis.replicates = 2"]
     assert stalls.diagnose(tmp_path, "plasticity", more=forks).causes == ["plasticity"]
@@ -184,6 +188,19 @@ def test_a_remedy_that_never_took_hold_leaves_its_cause_untested(tmp_path):
     assert "Too few games ended" in result.untested["practice"]
 
 
+@shares_a_diagnosis
+def test_missing_forks_train_side_by_side_to_the_same_verdict(diagnosed, copy, monkeypatch):
+    monkeypatch.setenv(machine.CORES_VARIABLE, "2")
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    (copy / "diagnosis.json").unlink()
+    for fork in copy.glob("forks/*_1"):
+        shutil.rmtree(fork)
+    dm.diagnose(copy, [], ["Resources.cores_per_run = 1"])
+    assert sum("as process" in log.read_text() for log in copy.glob("jobs/forks/*.log")) == 2
+    assert scores(copy) == scores(diagnosed.layout.path)
+
+
+@pytest.mark.slow
 @shares_a_diagnosis
 def test_forks_side_by_side_resume_after_a_kill_to_the_same_verdict(diagnosed, tmp_path):
     bindings = [*QUIZ, *CALM, "Resources.cores_per_run = 1"]

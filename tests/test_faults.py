@@ -202,7 +202,8 @@ def test_a_disk_that_fills_at_any_point_loses_nothing(tmp_path):
     subprocess.run(isolated(*command), check=True, timeout=600)
 
 
-@pytest.mark.parametrize("seconds", [0, pytest.param(3600, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("seconds", [0, 3600])
 def test_a_long_run_with_a_full_buffer_stays_flat(seconds, tmp_path, monkeypatch):
     process, write, samples = psutil.Process(), Logs.write, []
 

@@ -56,6 +56,7 @@ def peak_bytes(arguments):
     return peak
 
 
+@pytest.mark.slow
 def test_the_memory_estimate_is_within_a_quarter_of_a_real_runs(tmp_path, monkeypatch):
     monkeypatch.setenv(machine.CORES_VARIABLE, "2")
     small = [

@@ -22,6 +22,8 @@ from tests.helpers import (
     task_bindings,
 )
 
+pytestmark = pytest.mark.usefixtures("stand_in_figure_files")
+
 
 def corridor(**overrides):
     return task_bindings("ConflictingCorridor", **overrides)
@@ -49,7 +51,7 @@ def candidates(path):
     return plateaus.from_state(state)
 
 
-@pytest.mark.parametrize("seed", [0, 1, 2])
+@pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in (1, 2))])
 def test_memento_passes_a_plateau_that_its_controls_do_not(seed, tmp_path):
     bindings = corridor(
         Runner__seed=seed,

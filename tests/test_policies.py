@@ -13,6 +13,8 @@ from dopamine_memento.envs.lane import Lane
 from dopamine_memento.reports.results import Run
 from tests.helpers import ROOT, SMALL_RAINBOW, TINY_ATARI, policy_bindings, task_bindings
 
+pytestmark = pytest.mark.usefixtures("stand_in_figure_files")
+
 ONE_LANE = ["Runner.num_eval_envs = 1"]
 
 
@@ -177,6 +179,7 @@ def test_an_outside_agent_is_a_parent_and_the_frozen_control(tmp_path):
         dm.evaluate(tmp_path / "child", policy=lambda observation, reward: 2)
 
 
+@pytest.mark.slow
 def test_the_pages_examples_run(recurrent, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shutil.copytree(recurrent, "runs/parent")

@@ -18,6 +18,8 @@ from tests.helpers import policy_bindings, started
 from tests.lowering import lower_block
 from tests.test_interference import QUICK
 
+pytestmark = pytest.mark.usefixtures("stand_in_figure_files")
+
 CELLS = Inputs(np.eye(4, dtype=np.float32)[:, None])
 
 
@@ -27,7 +29,11 @@ def flat(tree):
 
 @pytest.mark.parametrize(
     ("agent", "head"),
-    [("ppo", "shared"), ("ppg", "shared"), ("ppg", "detached"), ("ppg", "separate")],
+    [
+        ("ppo", "shared"),
+        ("ppg", "shared"),
+        *(pytest.param("ppg", head, marks=pytest.mark.slow) for head in ("detached", "separate")),
+    ],
 )
 def test_agents_solve_a_chain_and_learn_its_values(agent, head, tmp_path):
     overrides = {"PPOAgent__value_head": head, "PPOAgent__reward_scaling": "none"}
@@ -84,10 +90,10 @@ def test_the_whole_policy_loss_and_both_gradient_clips():
         entropy_weight=0.01,
         seed=0,
     )
-    _, statistics = agent.update(weights, batch)
+    _, statistics = jax.jit(agent.update)(weights, batch)
     expected = -(1.2 * 1 + 2 / 3 * 3) / 2 + 0.25 * (4 + 1) / 2 - 0.01 * np.log(2)
     assert statistics["loss"] == pytest.approx(expected)
-    _, statistics = AuxiliaryPhase().update(agent, weights, batch)
+    _, statistics = jax.jit(functools.partial(AuxiliaryPhase().update, agent))(weights, batch)
     assert statistics["auxiliary_value_loss"] == pytest.approx((4 + 1) / 4)
     assert statistics["auxiliary_kl"] == pytest.approx(0.25 * np.log(0.5) + 0.75 * np.log(1.5))
 
@@ -183,11 +189,12 @@ def test_the_recipes_network():
     inputs = Inputs(frames, previous_action=np.zeros(4, int))
     variables = jax.jit(network.init)(jax.random.key(0), inputs)
 
+    @jax.jit
     def after_first_pool(**rngs):
         _, state = network.apply(variables, inputs, rngs=rngs, capture_intermediates=True)
-        return np.array(state["intermediates"]["torso"]["Dropout_0"]["__call__"][0])
+        return state["intermediates"]["torso"]["Dropout_0"]["__call__"][0]
 
-    factors = after_first_pool(dropout=jax.random.key(1)) / after_first_pool()
+    factors = np.divide(after_first_pool(dropout=jax.random.key(1)), after_first_pool())
     assert np.ptp(factors, axis=(1, 2)).max() < 1e-5  # Whole channels go together.
     np.testing.assert_allclose(np.unique(factors.round(3)), [0, 1.111])
 

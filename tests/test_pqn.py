@@ -9,6 +9,8 @@ from dopamine_memento.training.setup import Setup
 from dopamine_memento.training.stored_run import StoredRun
 from tests.helpers import results, task_bindings
 
+pytestmark = pytest.mark.usefixtures("stand_in_figure_files")
+
 
 def pqn_bindings(task, *more):
     return [
@@ -62,6 +64,7 @@ def test_epsilon_falls_and_a_stop_changes_nothing(tmp_path):
     assert results(tmp_path / "stopped") == results(tmp_path / "whole")
 
 
+@pytest.mark.slow
 def test_it_works_with_memento_interference_and_diagnose(tmp_path):
     quiz = [
         "import tests.stalls",

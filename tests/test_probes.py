@@ -24,6 +24,8 @@ from tests.helpers import policy_bindings, results, started, task_bindings
 from tests.lock import table_on_lock
 from tests.test_interference import TwoHalves, half  # noqa: F401 (gin names)
 
+pytestmark = pytest.mark.usefixtures("stand_in_figure_files")
+
 SMALL = ["Probes.period_iterations = 1", "Probes.min_transitions = 8", "Probes.min_probes = 4"]
 SMALL += ["Probes.num_updates = 5", "Probes.num_states = 300"]
 
@@ -150,8 +152,7 @@ AGENTS = {
 
 @pytest.mark.parametrize(
     "agent",
-    ["noisy rainbow", "recurrent ppg"]
-    + [pytest.param(name, marks=pytest.mark.slow) for name in ("sac", "pqn", "split dqn")],
+    [pytest.param(name, marks=[pytest.mark.slow] * (name != "noisy rainbow")) for name in AGENTS],
 )
 def test_a_probed_run_equals_an_unprobed_one_and_resumes_exactly(agent, tmp_path):
     own = ["Runner.reward_transforms = [@RisingBonus]", "Runner.hooks = [@ProbeReader]"]

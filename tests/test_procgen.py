@@ -18,6 +18,8 @@ from dopamine_memento.training.setup import Setup
 from tests.helpers import advance, command_line, open_pool, policy_bindings, results, run_python
 from tests.test_reports import Page
 
+pytestmark = pytest.mark.usefixtures("stand_in_figure_files")
+
 SMALL_PPG = ["procgen/ppg.gin", "procgen/small.gin"]
 TINY = [
     "create_procgen_environment.game_name = 'starpilot'",
@@ -49,7 +51,7 @@ def test_a_snapshot_restores_to_identical_frames(name, tmp_path):
         step = envs.restart([0])
         while step.episode_step[0] < 25 or step.is_last[0]:
             step, _ = advance(envs, rng.integers(15))
-        snapshots.save(envs._groups[0]._group._lanes[0].snapshot(), tmp_path / "state.npz")
+        snapshots.save(envs.snapshot(0), tmp_path / "state.npz")
         actions, future = [], [step]
         while len(actions) < 60 and not future[-1].is_last[0]:
             actions.append(rng.integers(15))
@@ -97,7 +99,7 @@ def test_miners_exit_is_shut_at_the_first_step():
     """The game itself leaves it open in a new copy, and after a win."""
     with open_pool(create_procgen_environment("miner", 1, 1535344467)) as envs:
         envs.restart([0])
-        start = envs._groups[0]._group._lanes[0].snapshot()
+        start = envs.snapshot(0)
         assert not advance(envs, 1)[0].is_last[0]
         envs.restart([0], [start])
         assert not advance(envs, 1)[0].is_last[0]
@@ -118,7 +120,7 @@ def test_a_level_times_out_without_terminating_and_a_launch_keeps_its_limit():
         envs.restart([0])
         for _ in range(480):
             advance(envs, 4)
-        envs.restart([0], [envs._groups[0]._group._lanes[0].snapshot()])
+        envs.restart([0], [envs.snapshot(0)])
         (episode,) = [episode for _ in range(21) for episode in advance(envs, 4)[1]]
     assert (episode.length, episode.terminated, episode.level) == (20, False, 3)
 
@@ -156,6 +158,7 @@ def test_a_resumed_run_equals_an_unbroken_one_and_keeps_to_its_budget(tmp_path):
     bindings = [
         *TINY_PPG,
         "Runner.step_budget = 850",
+        "AuxiliaryPhase.num_epochs = 1",
         "procgen_lib.create_procgen_environment.num_levels = 5",
     ]
     train(tmp_path / "whole", SMALL_PPG, bindings)
@@ -182,6 +185,7 @@ def test_a_resumed_run_equals_an_unbroken_one_and_keeps_to_its_budget(tmp_path):
     assert curve["evaluation"].iloc[-1] == pytest.approx(expected)
 
 
+@pytest.mark.slow
 def test_an_experiment_with_ppg_on_procgen(tmp_path):
     result = run_experiment(tmp_path, SMALL_PPG, [*TINY_PPG, *SHORT_EXPERIMENT])
     (stage,) = result.stages
@@ -195,6 +199,7 @@ def test_an_experiment_with_ppg_on_procgen(tmp_path):
     assert result.parent.interference["source"] == "fresh rollouts"
 
 
+@pytest.mark.slow
 def test_an_experiment_with_ppg_on_atari(tmp_path):
     bindings = [
         *TINY[3:-1],
@@ -213,7 +218,8 @@ def test_an_experiment_with_ppg_on_atari(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "agent"), [("dqn", "JaxDQNAgent"), ("rainbow", "JaxRainbowAgent")]
+    ("name", "agent"),
+    [pytest.param("dqn", "JaxDQNAgent", marks=pytest.mark.slow), ("rainbow", "JaxRainbowAgent")],
 )
 def test_value_agents_train_on_procgen(name, agent, tmp_path):
     bindings = [*TINY, "min_replay_history = 500", "ReplayBuffer.batch_size = 4"]

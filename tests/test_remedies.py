@@ -1,6 +1,7 @@
 """Forks, and the remedies as overrides of plain training."""
 
 import shutil
+import signal
 from types import SimpleNamespace
 
 import gin
@@ -241,11 +242,13 @@ class Stopper(Hook):
     def after_round(self, run, episodes):
         if Stopper.at and run.steps >= Stopper.at[0]:
             Stopper.at = Stopper.at[1:]
-            run._is_asked_to_stop = lambda: True
+            signal.raise_signal(signal.SIGTERM)
 
 
 @pytest.mark.parametrize(
-    "bindings", [QUIZ, [QUIZ[0], *policy_bindings("Quiz")]], ids=["dqn", "ppo"]
+    "bindings",
+    [QUIZ, pytest.param([QUIZ[0], *policy_bindings("Quiz")], marks=pytest.mark.slow)],
+    ids=["dqn", "ppo"],
 )
 def test_a_stop_before_or_during_the_remedies_changes_nothing(tmp_path, bindings):
     bindings = [*bindings, *on(*ALL), f"import {__name__}", "Runner.hooks = [@remedies.Stopper]"]

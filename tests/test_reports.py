@@ -11,7 +11,7 @@ from dopamine_memento import UserError, run_experiment, write_report
 from dopamine_memento.reports import figures, normalised
 from dopamine_memento.reports.comparisons import Comparison, compare
 from dopamine_memento.reports.study import Study
-from tests.helpers import SMALL_RAINBOW, TINY_ATARI, task_bindings
+from tests.helpers import SMALL_RAINBOW, TINY_ATARI, fingerprint, task_bindings
 
 
 def fake_run(path, game, returns, seed=0, parent_score=None, planned=None, settings="", **more):
@@ -122,6 +122,9 @@ def test_other_tools_files_of_the_same_names_are_no_obstacle(tmp_path):
 def test_a_report_replaces_only_its_own_files(tmp_path):
     fake_run(run := tmp_path / "run", "Pong", [1, 2])
     write_report(run)
+    before = fingerprint(run)
+    write_report(run)
+    assert fingerprint(run) == before
     (run / "metrics.jsonl").write_text("")
     (run / "report_files/mine.png").write_text("mine")
     assert "has not finished an iteration" in Page(write_report(run)).text

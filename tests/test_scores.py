@@ -35,7 +35,7 @@ class ShortOrLong(gymnasium.Env):
         return 0, 1.0, not self._left, False, {}
 
 
-@pytest.mark.parametrize("long_share", [0.5, 0.02, 0.0])
+@pytest.mark.parametrize("long_share", [pytest.param(0.5, marks=pytest.mark.slow), 0.02, 0.0])
 def test_no_score_rests_on_the_short_episodes_alone(long_share, tmp_path):
     bindings = task_bindings(
         "ShortOrLong",

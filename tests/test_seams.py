@@ -23,6 +23,8 @@ from dopamine_memento.store.log_reading import read_rows
 from dopamine_memento.training.hooks import Hook
 from tests.helpers import ROOT, policy_bindings, results, started, task_bindings
 
+pytestmark = pytest.mark.usefixtures("stand_in_figure_files")
+
 PAGE = (ROOT / "docs/extending.md").read_text().partition("## Where a part can go")[2]
 EXAMPLES = re.findall(r"```python\n(.*?)```\n\n```gin\n(.*?)```", PAGE, re.DOTALL)
 BINDINGS = {}
@@ -30,6 +32,7 @@ sys.modules["examples"] = examples = types.ModuleType("examples")
 for source, lines in EXAMPLES:
     exec(source, vars(examples))
     BINDINGS[re.search(r"@(\w+)", lines)[1]] = lines.splitlines()
+SLOW_POLICY = pytest.param(policy_bindings, marks=pytest.mark.slow)
 CELLS = Inputs(np.eye(4, dtype=np.float32)[:, None], np.zeros(4), is_first=np.ones(4, bool))
 
 
@@ -131,7 +134,7 @@ def teacher(tmp_path_factory):
     return path
 
 
-@pytest.mark.parametrize("bindings_of", [task_bindings, policy_bindings])
+@pytest.mark.parametrize("bindings_of", [task_bindings, SLOW_POLICY])
 def test_a_student_that_is_never_paid_learns_its_teachers_actions(bindings_of, teacher, tmp_path):
     copy = shutil.copytree(teacher, tmp_path / "teacher")
     bindings = [*bindings_of("Unpaid", Runner__num_iterations=4), *BINDINGS["Distil"]]
@@ -144,7 +147,7 @@ def test_a_student_that_is_never_paid_learns_its_teachers_actions(bindings_of, t
     assert losses[-1] < losses[0] / 2
 
 
-@pytest.mark.parametrize("bindings_of", [task_bindings, policy_bindings])
+@pytest.mark.parametrize("bindings_of", [task_bindings, SLOW_POLICY])
 def test_a_head_for_each_context_finishes_the_corridor(bindings_of, tmp_path):
     sizes = {"Runner__num_iterations": 3, "Runner__training_steps": 3000}
     run = trained(

@@ -2,6 +2,7 @@
 
 import logging
 
+import gin
 import jax
 import pytest
 
@@ -9,7 +10,7 @@ from dopamine_memento import UserError, benchmark, devices, load_baselines, trai
 from dopamine_memento.config.configuration import Config
 from dopamine_memento.envs.tasks import ConflictingCorridor
 from dopamine_memento.training.evaluation import play_rounds
-from dopamine_memento.training.training import Training
+from dopamine_memento.training.hooks import Hook
 from dopamine_memento.workflows.benchmark import suite
 from dopamine_memento.workflows.benchmark.timing import Part
 from tests.benchmark_parts import half_done, stuck
@@ -26,6 +27,12 @@ from tests.helpers import (
 EVALUATED = ["create_runner.schedule = 'continuous_train_and_eval'", "Runner.evaluation_steps = 30"]
 
 
+@gin.configurable
+class LogsItsEnds(Hook):
+    def after_iteration(self, run, metrics):
+        logging.getLogger(__name__).warning("An iteration ended")
+
+
 @pytest.mark.parametrize(
     ("files", "bindings"),
     [
@@ -35,20 +42,12 @@ EVALUATED = ["create_runner.schedule = 'continuous_train_and_eval'", "Runner.eva
     ],
     ids=["rainbow", "dqn with a mirror", "ppg"],
 )
-def test_nothing_is_traced_after_the_first_iteration(
-    files, bindings, tmp_path, monkeypatch, caplog
-):
-    run_iteration, traces = Training._run_iteration, []
-
-    def counted(training, log):
-        caplog.clear()
-        run_iteration(training, log)
-        traces.append(sum("Finished tracing" in message for message in caplog.messages))
-
-    monkeypatch.setattr(Training, "_run_iteration", counted)
+def test_nothing_is_traced_after_the_first_iteration(files, bindings, tmp_path, caplog):
+    watched = ["Runner.num_iterations = 4", "Runner.hooks = [@LogsItsEnds]"]
     with jax.log_compiles(), caplog.at_level(logging.WARNING):
-        train(tmp_path, files, [*bindings, *EVALUATED, "Runner.num_iterations = 4"])
-    assert traces[0] > 0 and traces[1:] == [0, 0, 0]
+        train(tmp_path, files, [*bindings, *EVALUATED, *watched])
+    traces = [part.count("Finished tracing") for part in caplog.text.split("An iteration ended")]
+    assert traces[0] > 0 and traces[1:] == [0, 0, 0, 0]
 
 
 def test_a_profile_is_recorded_and_changes_no_result(tmp_path):
@@ -64,6 +63,7 @@ def test_the_fast_override_learns_as_many_samples_a_frame(name, agent):
     assert config.get("ReplayBuffer.batch_size") == 8 * config.get(f"{agent}.update_period") > 32
 
 
+@pytest.mark.slow
 def test_benchmark_gives_each_row_with_its_limit():
     (row,) = benchmark(["emulator"], ["pong"], seconds=1).itertuples()
     assert (row.name, row.limited_by) == ("Emulator alone, Pong", "AtariVectorEnv")

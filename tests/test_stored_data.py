@@ -22,6 +22,8 @@ from dopamine_memento.store.weights import read_arrays
 from dopamine_memento.training.stored_run import StoredRun
 from tests.helpers import ROOT, fingerprint, results
 
+pytestmark = pytest.mark.usefixtures("stand_in_figure_files")
+
 STORED = sorted(ROOT.glob("tests/stored/format_*"))
 NEWEST = ROOT / f"tests/stored/format_{storage.FORMAT_VERSION}"
 PARENT = NEWEST / "experiment/parent"

@@ -30,6 +30,8 @@ from tests.helpers import (
 )
 from tests.isolation import isolated
 
+pytestmark = pytest.mark.usefixtures("stand_in_figure_files")
+
 SEEDS = ["seed/Axis.binding = 'Runner.seed'", "seed/Axis.values = [0, 1]"]
 TWO_GAMES = [
     *TINY_ATARI,
@@ -114,7 +116,8 @@ def test_every_shipped_sweep_expands_and_each_configuration_builds():
         for point in points:
             if (variant := sizing.variant_of(point.sweep.command, point.config)) not in built:
                 setup, _ = sizing.build(point.sweep.command, point.config)
-                assert memory.weight_bytes(setup) > 10**6
+                is_small = "method=cswm" in point.name  # It has no wide dense layer.
+                assert memory.weight_bytes(setup) > (7 * 10**5 if is_small else 10**6), point.name
                 built.add(variant)
     assert (counts["figure_4"], counts["figure_5"], counts["procgen_generalisation"]) == (
         60,
@@ -162,6 +165,7 @@ def local(tmp_path_factory):
     return path
 
 
+@pytest.mark.slow
 @pytest.mark.xdist_group("sweep")
 def test_a_sweep_resumes_then_skips_and_loads_as_one_table(local):
     assert any("Resuming at step" in log.read_text() for log in local.glob("jobs/*.log"))
@@ -175,14 +179,29 @@ def test_a_sweep_resumes_then_skips_and_loads_as_one_table(local):
     assert len(dm.load_results(local, "episodes")) == table["train_episodes"].sum()
 
 
-@pytest.mark.xdist_group("sweep")
-def test_ray_gives_the_same_results_though_a_node_dies(local, tmp_path):
+def sweep_on_ray(path, files, bindings, *options):
     # Ray probes the network and listens on it, so it gets one of its own.
-    sweep = command_line("sweep", tmp_path, SMALL_RAINBOW, TWO_GAMES)
-    script = [sys.executable, Path(__file__).with_name("ray_cluster.py"), tmp_path]
+    sweep = command_line("sweep", path, files, bindings)
+    script = [sys.executable, Path(__file__).with_name("ray_cluster.py"), *options, path]
     quiet = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
     command = isolated(*script, sys.executable, "-m", "dopamine_memento", *sweep)
     subprocess.run(command, env=os.environ | quiet, check=True, timeout=900)
+
+
+def test_a_sweep_on_ray_resumes_a_run_to_the_same_results(tmp_path):
+    bindings, run = task_bindings("Chain", Runner__seed=0), tmp_path / "sweep/seed=0"
+    dm.train(tmp_path / "plain", [], bindings)
+    dm.train(run, [], [*bindings, "Runner.num_iterations = 1"])
+    grid = [*task_bindings("Chain"), *SEEDS, "seed/Axis.values = [0]"]
+    sweep_on_ray(tmp_path / "sweep", [], grid, "--one_node")
+    assert "Resuming at step" in (tmp_path / "sweep/jobs/seed=0.log").read_text()
+    assert results(run) == results(tmp_path / "plain")
+
+
+@pytest.mark.slow
+@pytest.mark.xdist_group("sweep")
+def test_ray_gives_the_same_results_though_a_node_dies(local, tmp_path):
+    sweep_on_ray(tmp_path, SMALL_RAINBOW, TWO_GAMES)
     logs = [log.read_text() for log in tmp_path.glob("jobs/*.log")]
     (moved,) = (log for log in logs if log.count("Starting on") > 1)
     assert re.search(r"Resuming at step [1-9]", moved) and moved.count("Iteration ") <= 4

@@ -68,7 +68,13 @@ SMALL_SIZES = {
 }
 
 
-@pytest.mark.parametrize("path", sorted(ROOT.glob("colab/*.ipynb")), ids=lambda path: path.stem)
+@pytest.mark.parametrize(
+    "path",
+    [
+        pytest.param(path, id=path.stem, marks=[pytest.mark.slow] * (path.stem != "2_interference"))
+        for path in sorted(ROOT.glob("colab/*.ipynb"))
+    ],
+)
 def test_a_notebook_runs_from_the_wheel_and_its_cells_can_run_twice(path, site, tmp_path):
     notebook, cells = nbformat.read(path, as_version=4), []
     for cell in notebook.cells:

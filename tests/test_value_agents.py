@@ -13,7 +13,9 @@ from tests.lowering import lower_block
 @pytest.mark.parametrize(
     ("agent", "settings"),
     [
-        ("JaxDQNAgent", {"loss_type": "huber", "optimizer": "rmsprop"}),
+        pytest.param(
+            "JaxDQNAgent", {"loss_type": "huber", "optimizer": "rmsprop"}, marks=pytest.mark.slow
+        ),
         ("JaxDQNAgent", {}),
         ("JaxDQNAgent", {"gap_penalty": 0.5}),
         ("JaxRainbowAgent", {"replay_scheme": "uniform", "vmin": 0, "vmax": 1}),
