@@ -144,6 +144,14 @@ def test_noise_and_memory_are_the_same_in_acting_and_updating(settings):
     assert abs(agent.pop_summary()["auxiliary_kl"]) < 1e-7
 
 
+@pytest.mark.parametrize("noisy_value", [False, True])
+def test_ppos_value_head_can_go_without_noise(noisy_value):
+    noisy = {"PPOAgent__noise_scale": 0.5, "PPOAgent__noisy_value": noisy_value}
+    agent, _ = started(policy_bindings("Chain", **noisy))
+    heads = agent.weight_shapes.params["params"]
+    assert "deviation" in heads["policy"] and ("deviation" in heads["value"]) == noisy_value
+
+
 def test_the_lstm_equals_a_naive_twin_that_forgets_at_each_start():
     agent, _ = started(policy_bindings("Recall", PPOAgent__lstm_units=3))
     params, rng = agent.weights.params, np.random.default_rng(0)

@@ -58,6 +58,7 @@ class PPOAgent(RolloutAgent):
         max_gradient_element: Each element of the gradient is clipped to this, unless it is None.
         max_gradient_norm: And then the gradient's norm.
         noise_scale: σ₀ of noisy nets, or 0 for plain layers.
+        noisy_value: Whether noisy nets include the value head.
         lstm_units: The size of an LSTM after the torso, or 0 for none.
         regulariser: A loss term that may have a bandit, such as @DrAC or @Mixreg.
     """
@@ -78,6 +79,7 @@ class PPOAgent(RolloutAgent):
     max_gradient_element: Positive | None = None
     max_gradient_norm: Positive | None = 0.5
     noise_scale: NonNegative = 0.0
+    noisy_value: bool = True
     lstm_units: CountOrZero = 0
     regulariser: Callable[[], Regulariser] | None = None
     auxiliary: AuxiliaryPhase | None = None
@@ -100,6 +102,7 @@ class PPOAgent(RolloutAgent):
             kernel_init=init,
             head_fn=self.run.head,
             noise_scale=self.noise_scale,
+            value_noise_scale=self.noise_scale * self.noisy_value,
             policy_init=policy_init,
             value_torso=value_torso if self.value_head == "separate" else None,
             sees_previous_action=self.previous_action,
@@ -287,6 +290,8 @@ class PPOAgent(RolloutAgent):
     def _check(self) -> None:
         if not self.adaptive_entropy:
             ignore("PPOAgent", "distinct_frames_threshold", because="adaptive_entropy is off")
+        if not self.noise_scale:
+            ignore("PPOAgent", "noisy_value", because="noise_scale is 0")
         if self.run.skip_exploration:
             raise UserError("Memento.restart_exploration would have no effect: PPO has no epsilon.")
         if self.lstm_units and self.value_head == "separate":

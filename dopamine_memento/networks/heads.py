@@ -57,11 +57,13 @@ class _Network(nn.Module):
     noise_scale: float
 
     @nn.nowrap
-    def create_head(self, name: str, units: int, init: Initializer, inputs: Inputs) -> Layer:
+    def create_head(
+        self, name: str, units: int, init: Initializer, inputs: Inputs, noise_scale: float
+    ) -> Layer:
         @functools.cache
         def layer(suffix: str) -> Layer:
             # Accelerators round products by default, which would blur the gaps between Q-values.
-            return linear(units, init, self.noise_scale, inputs.noise, name + suffix, "highest")
+            return linear(units, init, noise_scale, inputs.noise, name + suffix, "highest")
 
         return lambda features: self.head_fn(layer, features, inputs)
 
@@ -77,7 +79,8 @@ class ValueNetwork(_Network):
         outputs = run_torso(self.torso, inputs, self.num_actions)
 
         def rows(name: str, count: int) -> jax.Array:
-            head = self.create_head(name, count * self.outputs_per_action, self.kernel_init, inputs)
+            units = count * self.outputs_per_action
+            head = self.create_head(name, units, self.kernel_init, inputs, self.noise_scale)
             return head(outputs.features).reshape(len(inputs.frames), count, -1)
 
         values = rows("head", self.num_actions)
@@ -97,6 +100,7 @@ class ActorCritic(_Network):
     value_torso: nn.Module | None
     sees_previous_action: bool
     detach_value: bool
+    value_noise_scale: float
 
     @nn.compact
     def __call__(self, inputs: Inputs) -> Outputs:
@@ -108,11 +112,17 @@ class ActorCritic(_Network):
             outputs["memory"] = remember(outputs.features, inputs.memory, inputs.is_first)
             _, outputs["features"] = jnp.split(outputs.memory, 2, axis=-1)
         features = outputs.features
-        logits = self.create_head("policy", self.num_actions, self.policy_init, inputs)(features)
-        value_head = self.create_head("value", 1, self.kernel_init, inputs)
+        policy_head = self.create_head(
+            "policy", self.num_actions, self.policy_init, inputs, self.noise_scale
+        )
+        logits, of_value = (
+            policy_head(features),
+            (1, self.kernel_init, inputs, self.value_noise_scale),
+        )
+        value_head = self.create_head("value", *of_value)
         values = [value_head(features)]
         if self.value_torso is not None:
-            own_head = self.create_head("separate_value", 1, self.kernel_init, inputs)
+            own_head = self.create_head("separate_value", *of_value)
             own = run_torso(self.value_torso, inputs, self.num_actions, *joined)
             values.append(own_head(own.features))
         value = value_head(jax.lax.stop_gradient(features)) if self.detach_value else values[-1]

@@ -100,8 +100,8 @@ def _of_stage(stage: Stage, parent: Run) -> Answer:
             "no difference" if not gain.value else "too few or too uniform episodes to judge by"
         )
     sentence = (
-        f"Starting where its parent got stuck in {parent.game}, {name} scored {ours}, against "
-        f"{theirs} for the parent with the same extra training: {verdict}."
+        f"In this one run on {parent.game}, starting where its parent got stuck, {name} scored "
+        f"{ours}, against {theirs} for the parent with the same extra training: {verdict}."
     )
     labels = {
         "frozen_parent": "Parent",
@@ -115,7 +115,11 @@ def _of_stage(stage: Stage, parent: Run) -> Answer:
         points = [Point(f"Trained on {x}", change) for x, change in changes.items()]
         title = f"Change in points won in the other parts\n(over {played.play_steps} steps)"
         panels.append(Panel(title, points, marks_zero=True))
-    caption = "One seed. The lines are 95% intervals over episodes."
+    caption = "One seed. The lines are 95% intervals over episodes, unless those are few or alike."
+    if (origin := stage.memento.memento) and origin["start_score"]:
+        points_before = f"the {format_number(origin['start_score'])} points"
+        points_before = points_before if origin["num_start_states"] == 1 else "the points"
+        caption += f" Each score includes {points_before} won before that start."
     plot = Plot.of("answer", "Memento and its controls", caption, figures.estimates, panels)
     return Answer([sentence, *_interference_in(parent)], plot)
 
