@@ -51,6 +51,17 @@ def site(tmp_path_factory):
     return path / "site"
 
 
+@pytest.fixture
+def optimised():
+    """For a test that computes for longer than it compiles."""
+    import jax
+
+    before = jax.config.read(name := "jax_disable_most_optimizations")
+    jax.config.update(name, False)
+    yield
+    jax.config.update(name, before)
+
+
 @pytest.fixture(scope="module")
 def stand_in_figure_files():
     """For modules that never open a report's figures. Those are still drawn and laid out."""

@@ -96,7 +96,7 @@ def test_a_run_that_is_stopped_moved_and_extended_equals_an_unbroken_one(
 
 
 def test_a_run_resumes_exactly_with_the_optimiser_and_the_cache_that_users_get(tmp_path):
-    """The other quick tests compile without XLA's optimisations, and share one cache."""
+    """Most quick tests compile without XLA's optimisations, and share one cache."""
     variables = {name: value for name, value in os.environ.items() if not name.startswith("JAX_")}
     variables |= {"PYTHONPATH": str(ROOT), "HOME": str(tmp_path), "XDG_CACHE_HOME": str(tmp_path)}
     script = "import dopamine_memento as dm\n"

@@ -23,7 +23,7 @@ from tests.lowering import lower_block
     ],
     ids=["dqn", "jax dqn", "advantage learning", "c51", "rainbow"],
 )
-def test_agents_reach_the_known_values_of_a_chain(agent, settings, tmp_path):
+def test_agents_reach_the_known_values_of_a_chain(agent, settings, tmp_path, optimised):
     """The time limit cuts many episodes; treating it as termination would lower the values."""
     n_step = "update_horizon" in settings
     settings = settings | {"gamma": 0.8, "update_period": 2, "epsilon_train": 0.05 if n_step else 1}
