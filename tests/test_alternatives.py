@@ -370,6 +370,20 @@ def test_sac_reaches_the_soft_values_of_its_learned_temperature(tmp_path):
     np.testing.assert_allclose(jax.nn.softmax(outputs.logits), best, atol=0.06)
 
 
+@pytest.mark.parametrize(
+    ("name", "earlier"),
+    [
+        ("sac", {"SACAgent.initial_temperature": 1.0, "SACAgent.target_entropy_share": 0.98}),
+        ("ppo_noisy", {"PPOAgent.noisy_value": None}),
+    ],
+)
+def test_a_run_from_before_a_shipped_file_changed_keeps_its_settings(name, earlier):
+    now = Config().extend([f"procgen/{name}.gin"])
+    lines = [f"{key} = {value}" for key, value in earlier.items() if value is not None]
+    stored = now.filter(lambda key: str(key) not in earlier).extend([], lines)
+    assert now.differences(stored, ()) and not now.resuming(stored).differences(stored, ())
+
+
 SIX_PARTS = {f"JaxRainbowAgent__{name}": True for name in ("dueling", "double_dqn")}
 EVERY_POLICY_PART = [
     *policy_bindings("Spot", "ppg", PPOAgent__noise_scale=0.5, PPOAgent__lstm_units=4),

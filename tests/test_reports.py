@@ -209,6 +209,7 @@ def test_a_copy_of_a_run_is_not_another_seed_and_links_are_followed(tmp_path):
 def test_a_copy_of_an_experiment_is_not_another_seed_of_its_controls(tmp_path):
     quick = {"Experiment__num_episodes": 2, "Experiment__measure_interference": False}
     run_experiment(tmp_path / "first", [], task_bindings("ConflictingCorridor", **quick))
+    assert "In this one run on ConflictingCorridor" in Page(tmp_path / "first/report.html").text
     shutil.copytree(tmp_path / "first", tmp_path / "backup")
     comparisons = compare(Study(tmp_path))
     assert any("frozen parent" in comparison.title for comparison in comparisons)

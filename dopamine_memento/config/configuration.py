@@ -21,7 +21,7 @@ from dopamine_memento.messages import UserError, ignored_parameters, suggest
 _MAY_BE_UNUSED = "PrioritizedSamplingDistribution.max_capacity"
 _OF_A_SWEEP = ("Axis", "Sweep", "Resources")
 
-# The shipped files gained or changed these after format 1. A run's first resume stores its own value.
+# The shipped files gained or changed these after format 1. A resumed run keeps its own value.
 _GAINED = ("acting_rounds", "terminal_on_time_out", "initial_temperature", "target_entropy_share")
 # Each active configuration, with what had taken effect before another was activated within it.
 _active: list[tuple["Config", list[str]]] = []
