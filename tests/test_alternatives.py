@@ -191,7 +191,9 @@ def test_sequence_minibatches_hold_each_step_once_in_order_with_its_memory():
     assert sorted(block.action[block.mask]) == list(ring.transition_ids(range(32)))
 
 
-@pytest.mark.parametrize(("agent", "units"), [("ppo", 0), ("ppo", 16), ("ppg", 16)])
+@pytest.mark.parametrize(
+    ("agent", "units"), [("ppo", 0), ("ppo", 16), pytest.param("ppg", 16, marks=pytest.mark.slow)]
+)
 def test_only_a_recurrent_policy_recalls(agent, units, tmp_path):
     overrides = {"PPOAgent__lstm_units": units, "Runner__training_steps": 4000}
     dm.train(tmp_path, [], policy_bindings("Recall", agent, **overrides))
@@ -405,7 +407,23 @@ METHODS = {
 }
 
 
-@pytest.mark.parametrize("method", METHODS)
+SLOW_TO_COMPILE = ("noisy recurrent ucb-drac", "c-swm", "monet")
+
+
+def marked(methods):
+    return [pytest.param(x, marks=[pytest.mark.slow] * (x in SLOW_TO_COMPILE)) for x in methods]
+
+
+@pytest.mark.parametrize("method", SLOW_TO_COMPILE)
+def test_the_larger_methods_resume_exactly(method, tmp_path):
+    for name, lengths in (("unbroken", [2]), ("resumed", [1, 2])):
+        for length in lengths:
+            dm.train(tmp_path / name, [], [*METHODS[method], f"Runner.num_iterations = {length}"])
+    assert results(tmp_path / "resumed") == results(tmp_path / "unbroken")
+
+
+@pytest.mark.usefixtures("stand_in_figure_files")
+@pytest.mark.parametrize("method", marked(METHODS))
 def test_each_resumes_exactly_and_serves_memento_and_interference(method, tmp_path):
     dm.train(tmp_path / "unbroken", [], [*METHODS[method], "Runner.num_iterations = 3"])
     quick = ["Interference.num_updates = 2", "Interference.rollout_steps = 400"]
@@ -417,7 +435,7 @@ def test_each_resumes_exactly_and_serves_memento_and_interference(method, tmp_pa
     assert experiment.parent.interference["loss_before"][0] > 0
 
 
-@pytest.mark.parametrize("method", ["rainbow", "sac", "noisy recurrent ucb-drac"])
+@pytest.mark.parametrize("method", marked(["rainbow", "sac", "noisy recurrent ucb-drac"]))
 def test_the_accelerators_path_learns_the_same(method, monkeypatch):
     def learned(accelerator):
         monkeypatch.setattr(devices, "on_accelerator", lambda: accelerator)

@@ -166,6 +166,7 @@ def test_a_minibatch_pairs_each_step_with_the_next_of_its_own_episode():
 
 
 @pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.usefixtures("optimised")
 def test_each_slot_comes_to_hold_one_blocks_position(seed):
     agent, _ = started([*cswm_bindings(), f"Runner.seed = {seed}"])
     rng = np.random.default_rng(seed)

@@ -188,6 +188,7 @@ def skill_accuracy(seed, learns):
 
 
 @pytest.mark.parametrize("seed", [0, *(pytest.param(x, marks=pytest.mark.slow) for x in (1, 2))])
+@pytest.mark.usefixtures("optimised")
 def test_four_skills_become_recognisable_on_a_plane(seed):
     assert skill_accuracy(seed, learns=True) >= 0.95
 

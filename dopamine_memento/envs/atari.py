@@ -66,7 +66,7 @@ class AtariGame:
             emulator=_EMULATOR,
             frame_shape=(self.preprocessing.screen_size,) * 2,
             frame_dtype="uint8",
-            num_actions=len(_load_rom(self.rom, self.flavour).getMinimalActionSet()),
+            num_actions=_num_actions(self.rom, self.flavour),
             frames_per_step=self.preprocessing.frame_skip,
         )
 
@@ -154,6 +154,11 @@ def _load_rom(rom: Path, flavour: Flavour) -> ale_py.ALEInterface:
     for _ in range(_WARM_UP_FRAMES):
         ale.act(_NOOP)
     return ale
+
+
+@functools.cache
+def _num_actions(rom: Path, flavour: Flavour) -> int:
+    return len(_load_rom(rom, flavour).getMinimalActionSet())
 
 
 @functools.cache
