@@ -115,10 +115,8 @@ class ActorCritic(_Network):
         policy_head = self.create_head(
             "policy", self.num_actions, self.policy_init, inputs, self.noise_scale
         )
-        logits, of_value = (
-            policy_head(features),
-            (1, self.kernel_init, inputs, self.value_noise_scale),
-        )
+        logits = policy_head(features)
+        of_value = (1, self.kernel_init, inputs, self.value_noise_scale)
         value_head = self.create_head("value", *of_value)
         values = [value_head(features)]
         if self.value_torso is not None:
