@@ -30,7 +30,7 @@ def test_lanes_act_on_the_newest_step_with_weights_that_change_every_fourth_roun
 
     def watched(step):
         for actions, params in ((expected, held), (newest, agent.weights.params)):
-            actions.append(agent.outputs_for(params, Inputs.of(step)).action)
+            actions.append(np.array(agent.outputs_for(params, Inputs.of(step)).action))
         taken.extend(select(step))
         return taken[-1:]
 

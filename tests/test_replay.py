@@ -7,9 +7,10 @@ from hypothesis import strategies as st
 
 from dopamine_memento.interfaces import EnvSpec
 from dopamine_memento.messages import UserError
+from dopamine_memento.replay import frames
 from dopamine_memento.replay.buffer import ReplayBuffer
 from dopamine_memento.replay.frames import look_up, mirror_of
-from dopamine_memento.replay.ring import StepLayout
+from dopamine_memento.replay.ring import StepLayout, StepRing
 from dopamine_memento.replay.samplers import PrioritizedSamplingDistribution, UniformSampler
 from dopamine_memento.replay.sum_tree import SumTree
 from tests.helpers import make_step
@@ -110,6 +111,34 @@ def test_replay_equals_a_naive_twin(lanes, capacity, horizon, stack, sampler, se
             found = read_out(buffer, ids, horizon)
             np.testing.assert_allclose(found, [expected[i] for i in ids], atol=1e-5)
             buffer.report_losses(ids, rng.random(len(ids)))
+
+
+class LateMirror:
+    """A device that reads what it was sent only when it is waited for."""
+
+    def __init__(self):
+        self.sent, self.read = [], 0
+
+    def write(self, mirror, first_slot, flat):
+        self.sent.append((flat, flat.copy()))
+        return self
+
+    def block_until_ready(self):
+        for now, then in self.sent[self.read :]:
+            np.testing.assert_array_equal(now, then)
+        self.read = len(self.sent)
+
+
+@pytest.mark.parametrize("rows", [1, 2, 7])
+def test_no_frame_is_rewritten_while_its_upload_may_be_running(rows, monkeypatch):
+    ring, device = StepRing(StepLayout(SPEC, 2), 3, rows, on_device=True), LateMirror()
+    monkeypatch.setattr(frames, "_write", device.write)
+    rng = np.random.default_rng(0)
+    for _ in range(60):
+        stacks = rng.integers(10**6, size=(3, 2, 1), dtype=np.int32)
+        ring.add(make_step(stacks, is_first=rng.random(3) < 0.05), np.zeros(3))
+    device.block_until_ready()
+    assert device.read > 60  # The episodes' first frames too.
 
 
 @given(st.lists(st.sampled_from([0, 0, 1, 2, 7]), min_size=1, max_size=1200).filter(any))

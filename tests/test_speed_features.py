@@ -4,11 +4,13 @@ import logging
 
 import gin
 import jax
+import numpy as np
 import pytest
 
 from dopamine_memento import UserError, benchmark, devices, load_baselines, train
 from dopamine_memento.config.configuration import Config
 from dopamine_memento.envs.tasks import ConflictingCorridor
+from dopamine_memento.rewards.transforms import RewardTransform
 from dopamine_memento.training.evaluation import play_rounds
 from dopamine_memento.training.hooks import Hook
 from dopamine_memento.workflows.benchmark import suite
@@ -116,6 +118,27 @@ def test_evaluation_leaves_out_idle_lanes_and_plays_the_same(memory, monkeypatch
             rounds = play_rounds(envs, agent.policy, [0], [], lambda begun, _: begun < 200)
             played.append([step.previous_action.tolist() for step, _ in rounds])
     assert played[0] == played[1] and sizes == {16, 4, 1}
+
+
+@gin.configurable
+class KeepsFrames(RewardTransform):
+    kept = []  # noqa: RUF012
+
+    def __call__(self, rewards, before, after):
+        self.kept.append((before.observation, after.observation, after.observation.copy()))
+        return rewards
+
+
+def test_frames_are_copied_for_a_transform_that_reads_them_and_no_result_depends_on_it(tmp_path):
+    bindings = task_bindings("ConflictingCorridor", Runner__training_steps=300)
+    bindings += ["JaxDQNAgent.acting_rounds = 4"]
+    train(tmp_path / "borrowed", [], bindings)
+    train(tmp_path / "copied", [], [*bindings, "Runner.reward_transforms = [@KeepsFrames]"])
+    assert results(tmp_path / "borrowed") == results(tmp_path / "copied")
+    before, after, as_it_was = map(np.array, zip(*KeepsFrames.kept, strict=True))
+    assert (as_it_was[1:] != as_it_was[:-1]).any()
+    np.testing.assert_array_equal(after, as_it_was)
+    np.testing.assert_array_equal(before[1:], as_it_was[:-1])
 
 
 def test_lanes_that_move_in_two_halves_learn_the_same(tmp_path, monkeypatch):

@@ -245,7 +245,10 @@ class Agent(abc.ABC):
 
     @abc.abstractmethod
     def observe(self, step: Step, rewards: np.ndarray) -> None:
-        """Takes in a step, with the transformed rewards that led to it."""
+        """Takes in a step, with the transformed rewards that led to it.
+
+        Its `observation` may change once the next actions have been sent.
+        """
 
     @abc.abstractmethod
     def frozen_examples(self, ring: StepRing) -> Callable[[np.ndarray], Tree]:

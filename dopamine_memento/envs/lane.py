@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import numbers
+import struct
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -21,6 +22,9 @@ from dopamine_memento.interfaces import (
     State,
 )
 from dopamine_memento.messages import UserError
+
+# Writes one `STEP_DTYPE` item several times faster than NumPy does.
+_write_status = struct.Struct("".join(STEP_DTYPE[name].char for name in STEP_DTYPE.names)).pack_into
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,6 +86,10 @@ class Lane:
         self._stack = stack
         self._newest = stack[-1]
         self._status = status
+        # As bytes, frames move up the stack in one pass, where NumPy would copy them aside first.
+        stack_bytes, size = stack.data.cast("B"), self._newest.nbytes
+        self._earlier_bytes, self._later_bytes = stack_bytes[:-size], stack_bytes[size:]
+        self._newest_bytes, self._status_bytes = stack_bytes[-size:], status.view(np.uint8).data
         self._rng = np.random.default_rng(0)
         self._batch = batch
         self._emulator = (
@@ -122,28 +130,27 @@ class Lane:
             self._publish(is_first=True)
             return None
 
-        outcome = self._emulator.step(action)
-        if len(self._stack) > 1:
-            self._stack[:-1] = self._stack[1:]
-        self._newest[...] = outcome.frame
+        frame, reward, terminated, truncated, life_lost, wrapped = self._emulator.step(action)
+        self._earlier_bytes[:] = self._later_bytes
+        self._newest[...] = frame
         progress.length += 1
         progress.previous_action = action
-        progress.score_wraps += outcome.score_wrapped
-        game_ended = outcome.terminated or outcome.truncated
+        progress.score_wraps += wrapped
+        game_ended = terminated or truncated
         progress.ended = game_ended or progress.length >= self._time_limit
-        progress.life_ended = outcome.life_lost
-        if outcome.reward:
-            if not math.isfinite(outcome.reward):
-                raise UserError(f"{self.spec.game} gave a reward of {outcome.reward}.")
-            progress.score += outcome.reward
+        progress.life_ended = life_lost
+        if reward:
+            if not math.isfinite(reward):
+                raise UserError(f"{self.spec.game} gave a reward of {reward}.")
+            progress.score += reward
             progress.score_events += 1
             self._trace_score()
-        context = self._publish(outcome.reward, is_terminal=outcome.terminated or outcome.life_lost)
+        context = self._publish(reward, is_terminal=terminated or life_lost)
         # The plateau is the earliest state with the highest context from which play can go on.
         if self._plateau and not game_ended and context > self._plateau.context:
             self._plateau = self.snapshot()
         if progress.ended:
-            return self._finish_episode(outcome.terminated)
+            return self._finish_episode(terminated)
         if self.late_period and not (progress.length % self.late_period or progress.added_start):
             self._recent = [*self._recent[-1:], self.snapshot(with_picture=False)]
         return None
@@ -253,13 +260,15 @@ class Lane:
         """Returns the context."""
         progress = self._progress
         context = self._own_context() if self._settings.context_fn else progress.score
-        self._status[0] = (
+        _write_status(
+            self._status_bytes,
+            0,
             progress.previous_action,
             reward,
             progress.score,
             progress.score_events,
             progress.length,
-            zlib_ng.crc32(self._newest.data),
+            zlib_ng.crc32(self._newest_bytes),
             is_first,
             progress.ended or progress.life_ended,
             is_terminal,

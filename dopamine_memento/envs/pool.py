@@ -62,15 +62,16 @@ class EnvPool:
         self._request("step", actions.tolist())
         self._sent += 1
 
-    def receive(self) -> tuple[Step, list[Episode]]:
+    def receive(self, borrow: bool = False) -> tuple[Step, list[Episode]]:
         sent, self._sent = self._sent, 0
         episodes = [episode for _ in range(sent) for episode in self._results()]
-        return self.current_step(), sorted(episodes, key=lambda episode: episode.lane)
+        return self.current_step(borrow), sorted(episodes, key=lambda episode: episode.lane)
 
-    def current_step(self) -> Step:
-        status = self._shared["status"]
+    def current_step(self, borrow: bool = False) -> Step:
+        """A borrowed observation is not copied, so it changes when the lanes next move."""
+        stacks, status = self._shared["stacks"], self._shared["status"]
         fields = (status[name].copy() for name in Step._fields[1:])
-        return Step(self._shared["stacks"].copy(), *fields)
+        return Step(stacks if borrow else stacks.copy(), *fields)
 
     def screenshot(self, lane: int) -> np.ndarray | None:
         return self._call("screenshot", lane)[0]

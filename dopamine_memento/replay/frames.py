@@ -27,11 +27,17 @@ class FrameStore:
         self.mirror = jnp.zeros(flat_shape, spec.frame_dtype) if on_device else None
 
     def write(self, first_slot: int, frames: np.ndarray) -> None:
+        """The upload may read the host's slots later, so `settle` before writing them again."""
         self.host[first_slot : first_slot + len(frames)] = frames
         self._upload(first_slot, len(frames))
 
+    def settle(self) -> None:
+        """Waits for all uploads."""
+        jax.block_until_ready(self.mirror)
+
     def grow(self, num_slots: int) -> None:
         """In place, since there may be no room for a second copy."""
+        self.settle()
         self.host.resize((num_slots, *self.host.shape[1:]), refcheck=False)
         if self.mirror is not None:
             shape = (num_slots, self.mirror.shape[1])
@@ -42,7 +48,7 @@ class FrameStore:
     def upload_all(self, slots_at_once: int = 16_384) -> None:
         for first_slot in range(0, len(self.host), slots_at_once):
             self._upload(first_slot, min(slots_at_once, len(self.host) - first_slot))
-            jax.block_until_ready(self.mirror)
+            self.settle()
 
     def take(self, slots: np.ndarray) -> "np.ndarray | Slots":
         """The frames, or `Slots` that stand for them where they are on the device already."""
@@ -52,8 +58,7 @@ class FrameStore:
 
     def _upload(self, first_slot: int, count: int) -> None:
         if self.mirror is not None and count:
-            # A copy, since the transfer may still be running when the host's slots are rewritten.
-            flat = self.host[first_slot : first_slot + count].reshape(count, -1).copy()
+            flat = self.host[first_slot : first_slot + count].reshape(count, -1)
             self.mirror = _write(self.mirror, first_slot, flat)
 
 

@@ -164,6 +164,8 @@ class StepRing:
             row[field] = getattr(step, field)
         for name, values in (extras or {}).items():
             row[f"extra_{name}"] = values
+        if slots.start == 0:
+            self.frames.settle()
         self.frames.write(slots.start, step.observation[:, -1])
         self._rows_added += 1
 
@@ -240,6 +242,7 @@ class StepRing:
                 slot = self.num_slots + len(prefixes) * len(frames)
             if slot == len(self.frames.host):
                 self.frames.grow(2 * slot - self.num_slots)
+            self.frames.settle()
             self.frames.write(slot, frames)
         prefixes[digest] = (slot, self._rows_added)
         return slot + np.arange(len(frames))

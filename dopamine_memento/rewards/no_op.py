@@ -11,6 +11,8 @@ from dopamine_memento.rewards.transforms import RewardTransform
 class NoOpPenalty(RewardTransform):
     """Subtracts `penalty` for an unchanged frame, after an episode's first `grace_steps`."""
 
+    reads_frames = False
+
     def __init__(
         self, spec: EnvSpec, penalty: NonNegative = 0.1, grace_steps: CountOrZero = 10
     ) -> None:

@@ -16,6 +16,7 @@ class RewardTransform:
     """
 
     weights: Tree = None
+    reads_frames = True  # If none does, each `observation` is None, and need not be copied.
 
     def __init__(self, spec: EnvSpec) -> None:
         self.spec = spec
@@ -34,6 +35,7 @@ class RewardChain:
     def __init__(self, transforms: Sequence[RewardTransform], clip: bool) -> None:
         self._transforms = transforms
         self._limit = 1.0 if clip else np.inf
+        self.reads_frames = any(transform.reads_frames for transform in transforms)
 
     @property
     def weights(self) -> list[Tree]:
@@ -55,7 +57,11 @@ class RewardChain:
             self.weights = kept
 
     def __call__(self, before: Step, after: Step) -> np.ndarray:
-        rewards = np.clip(after.reward, -self._limit, self._limit)
-        for transform in self._transforms:
-            rewards = transform(rewards, before, after)
-        return np.where(after.is_first, 0, np.clip(rewards, -self._limit, self._limit))
+        rewards = after.reward.clip(-self._limit, self._limit)
+        if self._transforms:
+            if not self.reads_frames:
+                before, after = (Step._make((None, *step[1:])) for step in (before, after))
+            for transform in self._transforms:
+                rewards = transform(rewards, before, after)
+            rewards = np.clip(rewards, -self._limit, self._limit)
+        return np.where(after.is_first, 0, rewards)

@@ -18,12 +18,13 @@ Rounds = Generator[tuple[int, list[Episode]]]
 
 def train_rounds(envs: EnvPool, agent: Agent, rewards: RewardChain) -> Rounds:
     """Yields each round's agent steps and finished episodes. Between rounds, all can be saved."""
-    step = envs.current_step()
+    # The lanes would stand still while their stacks were copied.
+    step, borrow = envs.current_step(), not rewards.reads_frames
     while True:
         for actions in agent.select_actions(step):
             envs.send(actions)
         agent.learn()
-        before, (step, episodes) = step, envs.receive()
+        before, (step, episodes) = step, envs.receive(borrow)
         agent.observe(step, rewards(before, step))
         yield int(np.count_nonzero(~step.is_first)), episodes
 

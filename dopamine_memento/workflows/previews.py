@@ -7,6 +7,7 @@ import jax
 import numpy as np
 import pandas as pd
 
+from dopamine_memento.envs.pictures import draw_planes
 from dopamine_memento.envs.procgen import create_procgen_environment
 from dopamine_memento.messages import UserError
 from dopamine_memento.networks import augmentations
@@ -82,7 +83,7 @@ def _draw_masks(frames: Sequence[np.ndarray], masks: np.ndarray) -> style.Chart:
         first, *rest = panels[number * columns :][:columns]
         is_picture = frame.ndim == 2 or frame.shape[-1] == 3
         # Any other channels hold kinds of object, as MinAtar's do.
-        first.imshow(frame if is_picture else frame @ np.arange(1, frame.shape[-1] + 1), "grey")
+        first.imshow(frame if is_picture else draw_planes(frame), "grey")
         for axes, mask in zip(rest, masks[number], strict=True):
             image = axes.imshow(mask, vmin=0, vmax=1)
     for axes, title in zip(panels, ["frame", *(f"slot {k}" for k in means)], strict=False):

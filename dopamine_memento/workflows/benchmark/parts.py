@@ -42,12 +42,12 @@ def _value_agent(setup: Setup) -> ReplayAgent:
     return setup.agent
 
 
-def random_play(setup: Setup, envs: EnvPool) -> Iterator[Step]:
+def random_play(setup: Setup, envs: EnvPool, borrow: bool = False) -> Iterator[Step]:
     rng = np.random.default_rng(0)
     yield envs.restart([0])
     while True:
         envs.send(rng.integers(setup.game.spec.num_actions, size=envs.num_lanes))
-        yield envs.receive()[0]
+        yield envs.receive(borrow)[0]
 
 
 def _recording(setup: Setup, rounds: int) -> list[Step]:
@@ -92,7 +92,7 @@ def procgen_lanes(game: str, seconds: float, scratch: Path, name: str) -> Iterat
     )
     peer.reset()
     with setup.open_training_envs() as envs:
-        play = random_play(setup, envs)
+        play = random_play(setup, envs, borrow=not setup.rewards.reads_frames)  # As training does.
         turns = (
             lambda: len(next(play).reward),
             lambda: len(peer.step(rng.integers(15, size=lanes))[1]),

@@ -86,13 +86,14 @@ class _Workers:
         _spend(_WORKERS * _MESSAGE)
         self._ready_at = time.perf_counter() + math.ceil(len(actions) / _WORKERS) * _EMULATOR_STEP
 
-    def receive(self) -> tuple[Step, list[Episode]]:
+    def receive(self, borrow: bool) -> tuple[Step, list[Episode]]:
         _wait_until(self._ready_at)
         _spend(_WORKERS * _MESSAGE)
-        return self.current_step(), []
+        return self.current_step(borrow), []
 
-    def current_step(self) -> Step:
-        return Step(*(field.copy() for field in next(self._steps)))
+    def current_step(self, borrow: bool = False) -> Step:
+        stacks, *fields = next(self._steps)
+        return Step(stacks if borrow else stacks.copy(), *(field.copy() for field in fields))
 
 
 def training(game: str, seconds: float, scratch: Path, *files: str) -> Iterator[Row]:
