@@ -137,10 +137,13 @@ def spent_early(count):
     return 2e-3 * (count < 100)
 
 
-def test_a_childs_schedule_starts_again_and_its_hook_may_keep_weights_and_starts(tmp_path):
+def test_a_childs_schedule_may_start_again_and_its_hook_may_keep_weights_and_starts(tmp_path):
     bindings = [*corridor(), "create_optimizer.learning_rate = @spent_early"]
     dm.train(tmp_path / "parent", [], bindings)
     bindings += [f"Memento.parent_dir = '{tmp_path / 'parent'}'", "Runner.hooks = [@Keeper]"]
+    with pytest.raises(dm.UserError, match="Memento agent could not learn"):
+        trained(tmp_path, bindings)
+    bindings += ["Memento.restart_schedule = True"]
     metrics, episodes = results(trained(tmp_path, bindings))
     first, second, third = (row["train_moved"] for row in metrics)
     assert 0 < first < second == third and not any("added_start" in e for e in episodes)

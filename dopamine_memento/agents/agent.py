@@ -233,6 +233,10 @@ class Agent(abc.ABC):
     first_update: tuple[int, str] = dataclasses.field(init=False, repr=False)
 
     @abc.abstractmethod
+    def updates_in(self, steps: int) -> int:
+        """About how many updates a run of that length makes, without any auxiliary phase."""
+
+    @abc.abstractmethod
     def allocate(self) -> None:
         """Creates `experience`, which evaluation alone does not need."""
 

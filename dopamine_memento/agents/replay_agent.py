@@ -117,6 +117,9 @@ class ReplayAgent(EpsilonGreedyAgent):
     def warmup_steps(self) -> int:
         return self.min_replay_history
 
+    def updates_in(self, steps: int) -> int:
+        return max(0, steps - self.min_replay_history) // self.update_period
+
     def allocate(self) -> None:
         self.experience = self.replay.allocate()
 
@@ -130,7 +133,7 @@ class ReplayAgent(EpsilonGreedyAgent):
             yield self.choose(self._outputs or self._act_on(step), drawn)
 
     def learn(self) -> None:
-        while self._updates_due - self.updates >= self._block * (1 + len(self._sampled)):
+        while self.updates_in(self.steps) - self.updates >= self._block * (1 + len(self._sampled)):
             if not self.replay.can_sample:
                 return
             self._report_losses(blocks_left=int(self._holds_weights))
@@ -222,11 +225,7 @@ class ReplayAgent(EpsilonGreedyAgent):
             self._draw_noise()
         cadences = {(x.min_replay_history, x.update_period, x._block) for x in (self, parent)}
         if len(cadences) > 1:  # The parent's steps earn no updates at the new rate.
-            self.updates = self._updates_due // self._block * self._block
-
-    @property
-    def _updates_due(self) -> int:
-        return max(0, self.steps - self.min_replay_history) // self.update_period
+            self.updates = self.updates_in(self.steps) // self._block * self._block
 
     def _target_copies(self, updates: int) -> int:
         return (self.min_replay_history + updates * self.update_period) // self.target_update_period

@@ -127,6 +127,9 @@ class RolloutAgent(Agent):
         predict = functools.partial(self._predict, self.weights.params)
         return predict_in_order(predict, ring, rows, self.minibatch_size, memory, period)
 
+    def updates_in(self, steps: int) -> int:
+        return steps * self.num_epochs // self.minibatch_size
+
     def allocate(self) -> None:
         lanes = self.run.num_lanes
         sized_by = "Runner.num_envs, rollout_steps or AuxiliaryPhase.period_rollouts"

@@ -8,11 +8,9 @@ from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 import gin
-import jax
-import jax.numpy as jnp
 import numpy as np
-import optax
 
+from dopamine_memento.agents import schedules
 from dopamine_memento.envs.pool import EnvPool
 from dopamine_memento.envs.snapshots import verify_snapshots
 from dopamine_memento.interfaces import Episode, Snapshot, State, Tree
@@ -45,12 +43,15 @@ class Memento:
             on Procgen, where one state would mean one level, 'all'.
         weights: 'parent' copies all that the parent has learned, and 'random' nothing.
         restart_exploration: Whether epsilon starts again at 1, as in the authors' code.
+        restart_schedule: Whether a schedule of the learning rate starts again. If not, the rate is
+            what the parent would have had if it had trained on.
     """
 
     parent_dir: str | None = None
     start_states: Literal["sampled", "best", "all", "survivable"] | Selector | None = None
     weights: Literal["parent", "random"] = "parent"
     restart_exploration: bool = True
+    restart_schedule: bool = False
 
     def create_setup(self, stage: int = 1) -> Setup:
         return Setup(stage, skip_exploration=not self.restart_exploration)
@@ -113,6 +114,15 @@ def inherit(memento: Memento, parent: Parent, child: Setup) -> Inheritance:
             raise UserError("the parent has finished no episode, so it has no plateau yet.")
         candidates = verify_snapshots(candidates, child.game, child.agent.stack_size)
 
+    if memento.restart_schedule:
+        if weights is None or not schedules.has_schedule(child.agent):
+            raise UserError("Memento.restart_schedule would have no effect: none is inherited.")
+        weights = schedules.with_counts(weights, lambda _: 0)
+    elif weights and schedules.is_spent(child.agent, weights["agent"]):
+        raise UserError(
+            "The learning rate has come to 0 by the parent's end, so the Memento agent could not "
+            "learn. Bind a schedule that goes on, or Memento.restart_schedule = True."
+        )
     starts = _select(memento, candidates, parent, child)
     is_later = statistics.median(snapshot.step for snapshot in starts) > 0
     summary = {
@@ -134,21 +144,12 @@ def inherit(memento: Memento, parent: Parent, child: Setup) -> Inheritance:
 
 
 def _copy_weights(parent: Checkpoint, child: Setup) -> Tree:
-    """A schedule of the learning rate starts again, since the parent may have run it down to 0."""
     arrays = parent.arrays()
     weights = arrange(arrays, child.weights, parent.path, may_add=True)
     if added := by_name({"agent": {"params": weights["agent"].params}}).keys() - arrays.keys():
         layers = {".".join(name.split(".")[3:-1]) for name in added}
         say(f"The parent lacks these layers, which start anew: {', '.join(sorted(layers))}.")
-
-    def is_schedule(node: Tree) -> bool:
-        return isinstance(node, optax.ScaleByScheduleState)
-
-    return jax.tree.map(
-        lambda node: jax.tree.map(jnp.zeros_like, node) if is_schedule(node) else node,
-        weights,
-        is_leaf=is_schedule,
-    )
+    return weights
 
 
 def _select(

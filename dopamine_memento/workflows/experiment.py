@@ -5,6 +5,7 @@ import math
 from collections.abc import Sequence
 from pathlib import Path
 
+from dopamine_memento.agents import schedules
 from dopamine_memento.config.configuration import Config
 from dopamine_memento.config.gin_files import import_named
 from dopamine_memento.interfaces import Snapshot, State
@@ -104,6 +105,7 @@ def plan_experiment(config: Config, try_environment: bool = True) -> Plan:
             Interference()
         config.check_all_used()
         lengths = experiment.stage_lengths(settings.num_iterations)
+        _check_learning_rates(setup, memento, lengths)
         children = [child.set({"Runner.num_iterations": length}) for length in lengths]
         whole = config.operative()
         if try_environment:
@@ -112,6 +114,22 @@ def plan_experiment(config: Config, try_environment: bool = True) -> Plan:
     own = {key: value for key, value in added.items() if key.configurable != "Experiment"}
     measuring = dataclasses.replace(whole, bindings={**parent.bindings, **own}) if own else None
     return Plan(whole, [parent, *children], experiment.num_episodes, measuring)
+
+
+def _check_learning_rates(parent: Setup, memento: Memento, lengths: Sequence[int]) -> None:
+    """Each Memento agent and its continued parent must learn, and at the same rate."""
+    if memento.restart_schedule:
+        raise UserError(
+            "Memento.restart_schedule is for `train`: the continued parent would have another "
+            "learning rate than the Memento agent."
+        )
+    runner, agent = parent.runner, parent.agent
+    earlier = [runner.total_steps, *(length * runner.training_steps for length in lengths[:-1])]
+    if schedules.is_spent(agent, more_updates=sum(map(agent.updates_in, earlier))):
+        raise UserError(
+            "The learning rate would come to 0 before the last Memento agent and its control "
+            "begin. Bind a schedule that covers their training too."
+        )
 
 
 def _check_directory(layout: ExperimentLayout, plan: Plan, begun: bool) -> None:

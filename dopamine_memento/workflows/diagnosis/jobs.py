@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterator, Sequence
 import gin
 import numpy as np
 
-from dopamine_memento.agents.agent import FrozenPolicy
+from dopamine_memento.agents import schedules
+from dopamine_memento.agents.agent import Agent, FrozenPolicy
 from dopamine_memento.config.configuration import Config
 from dopamine_memento.envs.pool import EnvPool
 from dopamine_memento.interfaces import Episode, State, Step, Tree
@@ -63,7 +64,7 @@ def survey_parent(directory: RunDirectory, job: Config) -> None:
 
     count = _MORE_FOR_ONE_AGENT * job.get("Diagnosis.num_episodes")
     with _scoring(directory, job, first_stream=200) as scorer:
-        _check_can_learn(scorer.checkpoint.state("agent")["updates"])
+        _check_can_learn(scorer.agent)
         returns = scorer.play(scorer.agent.weights.params, count, note_contexts)
         kept = plateaus.from_state(scorer.checkpoint.state(plateaus.CHECKPOINT_PART))
     seen = np.concatenate(contexts)
@@ -78,13 +79,11 @@ def survey_parent(directory: RunDirectory, job: Config) -> None:
     )
 
 
-def _check_can_learn(updates: int) -> None:
-    rate = gin.get_bindings("create_optimizer").get("learning_rate", 1)
-    # A schedule that was meant to end with the run may have a few updates left.
-    if not (rate(math.ceil(1.05 * updates)) if callable(rate) else rate):
+def _check_can_learn(agent: Agent) -> None:
+    if gin.get_bindings("create_optimizer").get("learning_rate") == 0 or schedules.is_spent(agent):
         raise UserError(
-            "create_optimizer.learning_rate has come to 0, so no fork could learn. Diagnose a "
-            "parent whose schedule goes on."
+            "The learning rate has come to 0, so no fork could learn. Diagnose a parent whose "
+            "schedule goes on."
         )
 
 
