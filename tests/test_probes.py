@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import dopamine_memento as dm
+from dopamine_memento.config.configuration import Config
 from dopamine_memento.interference import network_probes, sources
 from dopamine_memento.interference.matrix import Examples, FrozenLoss
 from dopamine_memento.interference.network_probes import NetworkProbes
@@ -20,6 +21,7 @@ from dopamine_memento.store.log_reading import read_metrics
 from dopamine_memento.store.run_directory import RunDirectory
 from dopamine_memento.training.hooks import Hook
 from dopamine_memento.training.measuring import MatrixSettings
+from dopamine_memento.workflows.sweep import sizing
 from tests.helpers import policy_bindings, results, started, task_bindings
 from tests.lock import table_on_lock
 from tests.test_interference import TwoHalves, half  # noqa: F401 (gin names)
@@ -208,6 +210,12 @@ def test_bad_settings_are_refused_before_training(binding, error, tmp_path):
     with pytest.raises(dm.UserError, match=error):
         dm.train(tmp_path / "run", ["probes.gin"], [*task_bindings(CORRIDOR), binding])
     assert not (tmp_path / "run").exists()
+
+
+def test_a_sweep_refuses_bad_settings_while_it_plans():
+    bindings = [*task_bindings(CORRIDOR), "Probes.context_fn = @score_quantiles"]
+    with pytest.raises(dm.UserError, match="judges each transition alone"):
+        sizing.build("train", Config().extend(["probes.gin"], bindings))
 
 
 @pytest.fixture(scope="module")

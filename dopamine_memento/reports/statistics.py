@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from scipy import stats
+import scipy  # It loads its parts on first use, which spares training most of a second.
 
 from dopamine_memento.reports.cells import Shown
 
@@ -76,7 +76,7 @@ def _margin(values: Values, extremes: Values) -> float:
     """
     padded = np.append(values, extremes)
     error = padded.std(ddof=1) / math.sqrt(len(padded))
-    return abs(padded.mean() - np.mean(values)) + error * stats.t.isf(TAIL, len(values) - 1)
+    return abs(padded.mean() - np.mean(values)) + error * scipy.stats.t.isf(TAIL, len(values) - 1)
 
 
 def mean(values: Values) -> Estimate:
@@ -103,7 +103,7 @@ def median(values: Values, tail: float = TAIL) -> Estimate:
     ordered = np.sort(values)
     with np.errstate(invalid="ignore"):
         value = float(np.median(ordered))
-    if not (rank := int(stats.binom.ppf(tail, len(values), 0.5))):
+    if not (rank := int(scipy.stats.binom.ppf(tail, len(values), 0.5))):
         return Estimate(value)
     return _estimate(value, ordered[rank - 1], ordered[-rank])
 
@@ -124,7 +124,7 @@ def interquartile_mean(values: Values) -> Estimate:
 
 def percent_positive(values: np.ndarray) -> Estimate:
     """With Clopper and Pearson's exact interval."""
-    test = stats.binomtest(int(np.sum(values > 0)), len(values))
+    test = scipy.stats.binomtest(int(np.sum(values > 0)), len(values))
     if len(values) < _MIN_VALUES_FOR_A_MEDIAN:
         return Estimate(100 * test.statistic)
     return _estimate(*100 * np.array([test.statistic, *test.proportion_ci(CONFIDENCE)]))
@@ -182,7 +182,7 @@ def _fieller(scores: Values, baselines: Values, paired: bool, tail: float) -> tu
         covariance = np.diag(np.where(counts < counts.max(), variances.max(), variances) / counts)
     to_gain = np.array([[1, -1], [0, 1]])
     gain, baseline = means = to_gain @ [np.mean(scores), np.mean(baselines)]
-    noise = stats.t.isf(tail, counts.min() - 1) ** 2 * to_gain @ covariance @ to_gain.T
+    noise = scipy.stats.t.isf(tail, counts.min() - 1) ** 2 * to_gain @ covariance @ to_gain.T
     if math.sqrt(abs(noise[0, 0])) <= 1e-6 * np.abs(means).max():
         return math.nan, math.nan
     # A ratio r of gain to baseline stands if a r² − 2 b r + c ≤ 0.
@@ -213,7 +213,7 @@ def _rise(positions: np.ndarray, values: np.ndarray) -> np.ndarray:
     whitened = np.hstack([np.sqrt(1 - rho**2) * columns[:1], columns[1:] - rho * columns[:-1]])
     r = np.asarray(np.linalg.qr(whitened, mode="r"))
     slopes, residuals = r[:, 1, 2] / r[:, 1, 1], np.abs(r[:, 2, 2]) + np.finfo(float).tiny
-    margins = stats.t.isf(TAIL, freedom) * residuals / math.sqrt(freedom) / np.abs(r[:, 1, 1])
+    margins = scipy.stats.t.isf(TAIL, freedom) * residuals / math.sqrt(freedom) / np.abs(r[:, 1, 1])
     # The restricted likelihood, which allows for the line's having been fitted.
     likelihood = np.log(np.sqrt(1 - _CORRELATIONS**2) / np.abs(r[:, 0, 0] * r[:, 1, 1]))
     likelihood -= freedom * np.log(residuals)

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from scipy import special
+import scipy
 
 from dopamine_memento.interfaces import State
 from dopamine_memento.messages import UserError
@@ -70,7 +70,7 @@ class _Noise(NamedTuple):
         return min(most, 1 / sum((v / total) ** 2 / df for v, df in parts))
 
     def margin(self, tail: float) -> float:
-        return self.error * float(special.stdtrit(self.freedom, 1 - tail))
+        return self.error * float(scipy.special.stdtrit(self.freedom, 1 - tail))
 
 
 class _Scores(NamedTuple):
@@ -300,7 +300,7 @@ def _replicates_needed(gain: _Gain, replicates: int, tail: float) -> int | None:
     for count in range(replicates + 1, _MAX_REPLICATES + 1):
         shrinking = max(0, gain.noise.error**2 - gain.fixed_variance) * replicates / count
         freedom = gain.noise.freedom * (count - 1) / (replicates - 1)
-        errors = special.stdtrit(freedom, 1 - tail) + special.stdtrit(freedom, _POWER)
+        errors = scipy.special.stdtrit(freedom, 1 - tail) + scipy.special.stdtrit(freedom, _POWER)
         if gain.value >= errors * math.sqrt(gain.fixed_variance + shrinking):
             return count
     return None

@@ -17,6 +17,7 @@ from dopamine_memento.config import gin_files
 from dopamine_memento.config.configuration import Config
 from dopamine_memento.config.setting_kinds import OF_ONE_RUN
 from dopamine_memento.interfaces import Game
+from dopamine_memento.interference.probes import Prober
 from dopamine_memento.machine import child_environment
 from dopamine_memento.memento.forks import Fork
 from dopamine_memento.memento.inheritance import Memento
@@ -76,6 +77,8 @@ def build(command: str, config: Config) -> tuple[Setup, list[Config]]:
         setup.for_training()
         if stages[0].binds("Fork"):
             Fork()
+        if setup.probes:
+            Prober(setup, setup.probes)
         stages[0].check_all_used()
         return setup, [stages[0].operative(), *stages[1:]]
 
