@@ -234,7 +234,7 @@ class Agent(abc.ABC):
 
     @abc.abstractmethod
     def updates_in(self, steps: int) -> int:
-        """About how many updates a run of that length makes, without any auxiliary phase."""
+        """About how many updates a run of that length makes."""
 
     @abc.abstractmethod
     def allocate(self) -> None:

@@ -204,6 +204,11 @@ class PPOAgent(RolloutAgent):
         parts = (self.experience, self._scaler, self._novelty, self.averages)
         return (*parts, self._bandit) if self._bandit else parts
 
+    def updates_in(self, steps: int) -> int:
+        in_whole_periods = steps - steps % self.value_targets.size
+        epochs = self.auxiliary.num_epochs if self.auxiliary else 0
+        return super().updates_in(steps) + in_whole_periods * epochs // self.minibatch_size
+
     def observe(self, step: Step, rewards: np.ndarray) -> None:
         self._novelty.observe(step)
         super().observe(step, rewards)

@@ -1,4 +1,4 @@
-"""Finds the schedules of the learning rate in any Optax optimiser's state."""
+"""Finds the schedules of the learning rate in an Optax optimiser's state."""
 
 from collections.abc import Callable
 
@@ -11,10 +11,14 @@ from dopamine_memento.interfaces import Tree
 
 # A schedule that was meant to end with the run may have a few updates left.
 _MARGIN = 1.05
+# Compiled, a schedule that has ended at 0 gives a rounding error.
+_NEGLIGIBLE_SHARE = 1e-5
+# That of a schedule in `optax.inject_hyperparams`, which Optax does not export.
+_InjectedState = type(jax.eval_shape(optax.schedules.WrappedSchedule(abs).init))
 
 
 def _is_schedule(node: Tree) -> bool:
-    return isinstance(node, optax.ScaleByScheduleState)
+    return isinstance(node, (optax.ScaleByScheduleState, _InjectedState))
 
 
 def has_schedule(agent: Agent) -> bool:
@@ -38,11 +42,11 @@ def is_spent(agent: Agent, weights: Weights | None = None, more_updates: int = 0
         return False
 
     @jax.jit
-    def moves(weights: Weights) -> jax.Array:
+    def step_size(weights: Weights, share: float) -> jax.Array:
+        weights = with_counts(weights, lambda count: jnp.ceil(share * (count + more_updates)))
         params = agent.apply_gradients(weights, optax.tree.ones_like(weights.params)).params
-        return optax.tree.norm(optax.tree.sub(params, weights.params)) > 0
+        return optax.tree.norm(optax.tree.sub(params, weights.params))
 
-    weights = weights or agent.weights
-    later = with_counts(weights, lambda count: jnp.ceil(_MARGIN * (count + more_updates)))
-    # An optimiser that gathers gradients over several updates also stands still at times.
-    return bool(moves(with_counts(weights, lambda _: 1)) and not moves(later))
+    # The rate may have warmed up from 0. Where all sizes are 0, the schedule is not the cause.
+    *earlier, last = (step_size(weights or agent.weights, x) for x in (0.0, 1e-3, 0.1, _MARGIN))
+    return bool(last < _NEGLIGIBLE_SHARE * max(earlier))

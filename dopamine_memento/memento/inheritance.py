@@ -121,7 +121,8 @@ def inherit(memento: Memento, parent: Parent, child: Setup) -> Inheritance:
     elif weights and schedules.is_spent(child.agent, weights["agent"]):
         raise UserError(
             "The learning rate has come to 0 by the parent's end, so the Memento agent could not "
-            "learn. Bind a schedule that goes on, or Memento.restart_schedule = True."
+            "learn. Launch one with `train`, and bind a schedule that goes on or "
+            "Memento.restart_schedule = True."
         )
     starts = _select(memento, candidates, parent, child)
     is_later = statistics.median(snapshot.step for snapshot in starts) > 0

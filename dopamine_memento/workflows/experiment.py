@@ -105,9 +105,9 @@ def plan_experiment(config: Config, try_environment: bool = True) -> Plan:
             Interference()
         config.check_all_used()
         lengths = experiment.stage_lengths(settings.num_iterations)
-        _check_learning_rates(setup, memento, lengths)
         children = [child.set({"Runner.num_iterations": length}) for length in lengths]
         whole = config.operative()
+        _check_learning_rates(setup, memento, lengths)
         if try_environment:
             setup.check_environment(launches=True)
     added = {key: value for key, value in whole.bindings.items() if key not in child.bindings}
@@ -124,8 +124,10 @@ def _check_learning_rates(parent: Setup, memento: Memento, lengths: Sequence[int
             "learning rate than the Memento agent."
         )
     runner, agent = parent.runner, parent.agent
-    earlier = [runner.total_steps, *(length * runner.training_steps for length in lengths[:-1])]
-    if schedules.is_spent(agent, more_updates=sum(map(agent.updates_in, earlier))):
+    if runner.time_budget_seconds and not runner.step_budget:
+        return  # Its length is unknown, so each stage is checked as it begins.
+    earlier = [runner, *(dataclasses.replace(runner, num_iterations=x) for x in lengths[:-1])]
+    if schedules.is_spent(agent, None, sum(agent.updates_in(x.total_steps) for x in earlier)):
         raise UserError(
             "The learning rate would come to 0 before the last Memento agent and its control "
             "begin. Bind a schedule that covers their training too."
