@@ -472,6 +472,7 @@ ALTERNATIVES = {
         "rainbow_noisy",
         "sac",
         "ppg_recurrent",
+        "ppg_options",
         "ppo_noisy",
         "ppo_mixreg",
         "ppo_recurrent",
