@@ -10,8 +10,11 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
+from dopamine_memento.networks.products import dense_product
+
 Initializer = jax.nn.initializers.Initializer
 Layer = Callable[[jax.Array], jax.Array]
+_Dense = functools.partial(nn.Dense, dot_general=dense_product)
 
 
 def factorised_noise(key: jax.Array, size: int) -> jax.Array:
@@ -41,7 +44,7 @@ class NoisyDense(nn.Module):
 
         def dense(name: str, init: Any) -> nn.Dense:
             options = {"kernel_init": init, "bias_init": init, "precision": self.precision}
-            return nn.Dense(self.units, name=name, **options)
+            return _Dense(self.units, name=name, **options)
 
         mean = dense("mean", uniform)(x)
         deviation = dense("deviation", nn.initializers.constant(self.initial_scale * bound))
@@ -70,7 +73,7 @@ def linear(
     """A dense layer of the calling module, which is noisy unless `noise_scale` is 0."""
     if noise_scale:
         return functools.partial(NoisyDense(units, noise_scale, precision, name=name), noise=noise)
-    return nn.Dense(units, dtype=dtype, kernel_init=kernel_init, precision=precision, name=name)
+    return _Dense(units, dtype=dtype, kernel_init=kernel_init, precision=precision, name=name)
 
 
 class _MemoryStep(nn.Module):
