@@ -178,7 +178,7 @@ class Batch(Protocol):
         """All lanes get the same seed."""
 
     def advance(self, actions: Mapping[int, int]) -> None:
-        """Makes the steps for which these lanes' emulators will be asked next."""
+        """Begins the steps for which these lanes' emulators will be asked next."""
 
 
 class Stateful:

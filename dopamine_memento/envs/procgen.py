@@ -118,23 +118,40 @@ class _Pool:
             start_level=levels.start,
         )
         self.episodes_begun = [0] * len(seeds)
+        self._is_moving = False
+        self._outcomes: dict[int, Outcome] = {}  # By place: those that no one has asked for yet.
 
     def begin(self, place: int) -> tuple[np.ndarray, int]:
         """The first frame and the level of a copy's next episode."""
+        self._wait()
         if self._game.spec.game in _GAMES_THAT_REMEMBER:
             self._copies.reset(np.array([place]))
-            self.step({place: _RIGHT})
+            self.step(place, _RIGHT)
         frames, info = self._copies.reset(np.array([place]))
         self.episodes_begun[place] += 1
         return frames[0], int(info["level_seed"][0])
 
-    def step(self, actions: Mapping[int, int]) -> dict[int, Outcome]:
-        frames, rewards, terminated, truncated, info = self._copies.step(
-            np.array(list(actions.values())), np.array(list(actions))
-        )
+    def send(self, actions: Mapping[int, int]) -> None:
+        """Sets the copies at these places moving, ahead of their `step`."""
+        self._copies.send(np.array(list(actions.values())), np.array(list(actions)))
+        self._is_moving = True
+
+    def step(self, place: int, action: int) -> Outcome:
+        if place not in self._outcomes:
+            self._wait()
+            if place not in self._outcomes:
+                self.send({place: action})
+                self._wait()
+        return self._outcomes.pop(place)
+
+    def _wait(self) -> None:
+        if not self._is_moving:
+            return
+        frames, rewards, terminated, truncated, info = self._copies.recv()
+        self._is_moving = False
         is_terminal = terminated | (truncated & self._game.terminal_on_time_out)
         outcomes = map(Outcome, frames, rewards.tolist(), is_terminal.tolist(), truncated.tolist())
-        return dict(zip(info["env_id"].tolist(), outcomes, strict=True))
+        self._outcomes.update(zip(info["env_id"].tolist(), outcomes, strict=True))
 
 
 class ProcgenEmulator(ReplayedEmulator):
@@ -159,7 +176,7 @@ class ProcgenEmulator(ReplayedEmulator):
         return self.pool.begin(0)[0]
 
     def _advance(self, action: int) -> Outcome:
-        return self.pool.step({self.place: action})[self.place]
+        return self.pool.step(self.place, action)
 
     def _launch(self, seed: int, version: int) -> None:
         """A level is deterministic, and its clock is part of the game."""
@@ -172,7 +189,6 @@ class _BatchedEmulator(ProcgenEmulator):
         super().__init__(batch.game, batch.levels, rng)
         self._batch, self._lane = batch, lane
         self.key = self.episodes = 0  # Together with the lane, they decide the next level.
-        self.outcome: Outcome | None = None  # Of a step that the batch has made already.
 
     def reset(self, power_on: bool) -> np.ndarray:
         self.pool, self.place, frame, level = self._batch.begin(self._lane, self.key, self.episodes)
@@ -187,10 +203,6 @@ class _BatchedEmulator(ProcgenEmulator):
         if not fresh_noise:  # Format 1 drew the levels from the lane's generator.
             self.key, self.episodes = state.get("levels", (self.key, self.episodes))
         super().load(state, fresh_noise)
-
-    def _advance(self, action: int) -> Outcome:
-        outcome, self.outcome = self.outcome, None
-        return outcome or super()._advance(action)
 
 
 class ProcgenBatch:
@@ -213,10 +225,9 @@ class ProcgenBatch:
         for lane, action in actions.items():
             emulator = self._emulators[lane]
             by_pool[emulator.pool][emulator.place] = action
-        outcomes = {pool: pool.step(its_actions) for pool, its_actions in by_pool.items()}
-        for lane in actions:
-            emulator = self._emulators[lane]
-            emulator.outcome = outcomes[emulator.pool][emulator.place]
+        # All at once, so that no core idles while one thread hands over to the next.
+        for pool, its_actions in by_pool.items():
+            pool.send(its_actions)
 
     def begin(self, lane: int, key: int, episode: int) -> tuple[_Pool, int, np.ndarray, int]:
         """The pool, place, first frame and level of a lane's episode of that number."""
