@@ -104,7 +104,7 @@ class ReplayAgent(EpsilonGreedyAgent):
     def update_block(self) -> Update:
         rewrites = any(type(term).rewrite is not LossTerm.rewrite for term in self.loss_terms)
         ahead = None if self.targets_follow_online or rewrites else self.targets
-        return compile_block(self.update, ahead, self.is_dense)
+        return compile_block(self.update, ahead)
 
     @abc.abstractmethod
     def targets(self, weights: Weights, batch: Transitions) -> jax.Array: ...

@@ -43,7 +43,7 @@ class FrozenLoss:
             return agent.apply_gradients(weights, gradients), None
 
         self.agent = agent
-        self.update_block = compile_block(update, is_dense=agent.is_dense)
+        self.update_block = compile_block(update)
         self.total = compile_on_batch(total)
         self.gradient = compile_on_batch(lambda *given: ravel_pytree(jax.grad(total)(*given))[0])
 

@@ -15,10 +15,10 @@ def _multiply_few_rows(x: jax.Array, kernel: jax.Array) -> jax.Array:
 @_multiply_few_rows.defjvp
 def _(inputs: Any, changes: Any) -> tuple[jax.Array, jax.Array]:
     (x, kernel), (x_change, kernel_change) = inputs, changes
-    # The gradient is this line's transpose. XLA would fold its transposes into the product.
+    # The gradients are these products' transposes. XLA would fold away the `.T`s if it could.
     keep = jax.lax.optimization_barrier
     through_x = keep(kernel.T @ keep(x_change.T)).T
-    return x @ kernel, through_x + x @ kernel_change
+    return x @ kernel, through_x + keep(x.T).T @ kernel_change
 
 
 def dense_product(x: jax.Array, kernel: jax.Array, dimensions: Any, **options: Any) -> jax.Array:

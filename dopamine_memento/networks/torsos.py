@@ -236,7 +236,7 @@ class MinAtarTorso(Torso):
     dense_units: Count = 128
 
     def encode(self, x: jax.Array) -> jax.Array:
-        return self.convolve(x, [self.conv(16, 3, padding="VALID")])
+        return self.convolve(x, [self.conv(16, 3, as_patches=True, padding="VALID")])
 
 
 @gin.configurable(denylist=SET_BY_THE_AGENT)
