@@ -1,4 +1,5 @@
 import math
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -7,12 +8,11 @@ from hypothesis import strategies as st
 
 from dopamine_memento.interfaces import EnvSpec
 from dopamine_memento.messages import UserError
-from dopamine_memento.replay import frames
+from dopamine_memento.replay import frames, sum_tree
 from dopamine_memento.replay.buffer import ReplayBuffer
 from dopamine_memento.replay.frames import look_up, mirror_of
 from dopamine_memento.replay.ring import StepLayout, StepRing
 from dopamine_memento.replay.samplers import PrioritizedSamplingDistribution, UniformSampler
-from dopamine_memento.replay.sum_tree import SumTree
 from tests.helpers import make_step
 
 SPEC = EnvSpec("test", "test", "test", (1,), "int32", 5)
@@ -141,9 +141,21 @@ def test_no_frame_is_rewritten_while_its_upload_may_be_running(rows, monkeypatch
     assert device.read > 60  # The episodes' first frames too.
 
 
-@given(st.lists(st.sampled_from([0, 0, 1, 2, 7]), min_size=1, max_size=1200).filter(any))
-def test_the_sum_tree_equals_a_cumulative_sum(masses):
-    tree = SumTree(len(masses))
+def create_tree(size, root_fan_out):
+    """A narrow root gives a small tree the levels of a large one."""
+    with mock.patch.object(sum_tree, "_ROOT_FAN_OUT", root_fan_out):
+        return sum_tree.SumTree(size)
+
+
+ROOTS = [1, 5, sum_tree._ROOT_FAN_OUT]
+
+
+@given(
+    st.lists(st.sampled_from([0, 0, 1, 2, 7]), min_size=1, max_size=1200).filter(any),
+    st.sampled_from(ROOTS),
+)
+def test_the_sum_tree_equals_a_cumulative_sum(masses, root):
+    tree = create_tree(len(masses), root)
     tree.set(np.arange(len(masses)), np.array(masses))
     units = np.arange(sum(masses))
     expected = np.searchsorted(np.cumsum(masses), units, side="right")
@@ -151,9 +163,21 @@ def test_the_sum_tree_equals_a_cumulative_sum(masses):
     np.testing.assert_array_equal(tree.find(np.array([0.0, 1.0])), expected[[0, -1]])
 
 
-def test_the_sum_tree_follows_changes_however_many_come_between_reads():
+@given(st.integers(0, 2**32), st.sampled_from(ROOTS))
+def test_rounding_never_leads_the_sum_tree_to_an_empty_leaf(seed, root):
+    rng = np.random.default_rng(seed)
+    masses = 10.0 ** rng.uniform(-9, 9, 700) * (rng.random(700) < 0.1)
+    tree = create_tree(len(masses), root)
+    tree.set(np.arange(len(masses)), masses)
+    edges = masses.cumsum() / masses.sum()
+    fractions = np.concatenate([edges, np.nextafter(edges, 0), np.nextafter(edges, 2), [0, 1]])
+    assert masses[tree.find(fractions)].min() > 0
+
+
+@pytest.mark.parametrize("root", ROOTS)
+def test_the_sum_tree_follows_changes_however_many_come_between_reads(root):
     rng, masses = np.random.default_rng(0), np.zeros(5000, int)
-    tree = SumTree(len(masses))
+    tree = create_tree(len(masses), root)
     for _ in range(50):
         for _ in range(rng.integers(1, 4)):
             indices = rng.choice(len(masses), 40, replace=False)

@@ -66,12 +66,10 @@ class ReplayBuffer:
         window = self._window()
         if not window:
             return
-        ids = ring.ids(window[-1:])
-        masses = ring.has_action(ids) * self.sampler.new_masses(ids % ring.num_slots)
+        slots, masses = ring.ids(window[-1:]) % ring.num_slots, self.sampler.masses
+        masses.set(slots, ring.has_action(slots) * self.sampler.new_masses(slots))
         if window.start > 0:
-            expired = ring.ids(range(window.start - 1, window.start))
-            ids, masses = np.append(ids, expired), np.append(masses, np.zeros(len(expired)))
-        self.sampler.masses.set(ids % ring.num_slots, masses)
+            masses.set(ring.ids(range(window.start - 1, window.start)) % ring.num_slots, 0.0)
 
     def transition_ids(self) -> np.ndarray:
         """Every transition that can be sampled, oldest first."""

@@ -130,10 +130,7 @@ class StepRing:
         return self._records[field][ids % self.num_slots]
 
     def inputs(self, ids: np.ndarray) -> Inputs:
-        records = self._records.take(ids % self.num_slots)
-        fields = (records[name] for name in (self._context_field, "previous_action", "is_first"))
-        carry = records["extra_carry"] if "carry" in self.layout.extras else None
-        return Inputs(self.frames.take(records["stack"]), *fields)._replace(carry=carry)
+        return self._inputs(self._take(ids))
 
     def newest_inputs(self) -> Inputs:
         return self.inputs(self.ids(self.rows[-1:]))
@@ -171,17 +168,20 @@ class StepRing:
 
     def transitions(self, ids: np.ndarray, horizon: int, gamma: float) -> Transitions:
         """Sums rewards over `horizon` steps, or to the episode's end if that comes first."""
-        ahead = ids[..., None] + self.num_lanes * np.arange(1, horizon + 1)
-        in_episode = ~np.logical_or.accumulate(self.read("is_first", ahead), axis=-1)
-        rewards = np.where(in_episode, self.read("learning_reward", ahead), 0)
-        length = in_episode.sum(axis=-1)
-        next_ids = ids + self.num_lanes * length
+        # NumPy is slow along a short last axis, so time comes first.
+        times = np.arange(horizon + 1).reshape(-1, *[1] * ids.ndim)
+        steps = self._take(ids + self.num_lanes * times)
+        in_episode = ~np.logical_or.accumulate(steps["is_first"][1:])
+        discounts = gamma**times
+        rewards = np.where(in_episode, steps["learning_reward"][1:], 0) * discounts[:-1]
+        length = in_episode.sum(axis=0)
+        last = self._take(ids + self.num_lanes * length)
         return Transitions(
-            observation=self.inputs(ids),
-            action=self.read("previous_action", ids + self.num_lanes),
-            reward=(rewards * gamma ** np.arange(horizon)).sum(axis=-1).astype(np.float32),
-            discount=(gamma**length * ~self.read("is_terminal", next_ids)).astype(np.float32),
-            next_observation=self.inputs(next_ids),
+            observation=self._inputs(steps[0]),
+            action=steps["previous_action"][1],
+            reward=rewards.sum(axis=0).astype(np.float32),
+            discount=(discounts.take(length) * ~last["is_terminal"]).astype(np.float32),
+            next_observation=self._inputs(last),
             extras=self.extras(ids),
             importance=np.ones(ids.shape, np.float32),
         )
@@ -229,6 +229,18 @@ class StepRing:
     def _slots(self, row: int) -> slice:
         start = row % self._num_rows * self.num_lanes
         return slice(start, start + self.num_lanes)
+
+    def _take(self, ids: np.ndarray) -> np.ndarray:
+        return self._records.take(ids % self.num_slots)
+
+    def _inputs(self, records: np.ndarray) -> Inputs:
+        return Inputs(
+            self.frames.take(records["stack"]),
+            records[self._context_field],
+            records["previous_action"],
+            records["is_first"],
+            carry=records["extra_carry"] if "carry" in self.layout.extras else None,
+        )
 
     def _keep_prefix(self, frames: np.ndarray) -> np.ndarray:
         digest, prefixes = hashlib.sha1(frames.tobytes()).digest(), self._prefixes

@@ -1,11 +1,12 @@
 """A sum tree with wide nodes, so that a few numpy calls serve hundreds of samples."""
 
-import itertools
 import math
 
 import numpy as np
 
 _FAN_OUT = 16
+# Summing this many afresh costs less than the NumPy calls of one more level.
+_ROOT_FAN_OUT = 8192
 
 
 class SumTree:
@@ -14,21 +15,20 @@ class SumTree:
     def __init__(self, size: int) -> None:
         # Leaves first. Each level is [nodes of the level above, fan-out].
         self._levels: list[np.ndarray] = []
-        while not self._levels or size > 1:
+        while not self._levels or size > _ROOT_FAN_OUT:
             size = math.ceil(size / _FAN_OUT)
             self._levels.append(np.zeros((size, _FAN_OUT)))
-        # Each level's running sums within its nodes. All sums wait until they are needed.
-        self._ends = [np.zeros(level.shape) for level in self._levels]
+        self.leaves = self._levels[0].reshape(-1)
+        self._top = np.zeros(size)  # The root's children.
+        # Running sums within each node, which begin at 0. They wait until they are needed.
+        self._bounds = [np.zeros((len(level), _FAN_OUT + 1)) for level in self._levels]
+        self._top_bounds = np.zeros(size + 1)
         self._is_stale = np.zeros(len(self._levels[0]), bool)
-
-    @property
-    def leaves(self) -> np.ndarray:
-        return self._levels[0].reshape(-1)
 
     @property
     def total(self) -> float:
         self._refresh()
-        return float(self._ends[-1][0, -1])
+        return float(self._top_bounds[-1])
 
     def set(self, indices: np.ndarray, values: np.ndarray | float) -> None:
         self.leaves[indices] = values
@@ -36,25 +36,30 @@ class SumTree:
 
     def find(self, fractions: np.ndarray) -> np.ndarray:
         """The leaves at the given fractions of the total. Never a leaf whose value is zero."""
-        remaining = fractions.reshape(-1) * self.total
-        nodes = np.zeros(len(remaining), np.int64)
-        samples = np.arange(len(remaining))
-        for level in reversed(self._ends):
-            ends = level.take(nodes, axis=0)
-            # Rounding must not carry a sample past the node's last non-empty child.
-            remaining = np.minimum(remaining, np.nextafter(ends[:, -1], 0))
-            children = (ends > remaining[:, None]).argmax(axis=1)
-            remaining -= np.where(children > 0, ends[samples, children - 1], 0)
+        total = self.total
+        # Rounding must not carry a sample past a node's last non-empty child.
+        remaining = np.minimum(fractions.reshape(-1) * total, np.nextafter(total, 0))
+        nodes = self._top_bounds[1:].searchsorted(remaining, side="right")
+        remaining -= self._top_bounds[nodes]
+        rows = np.arange(0, len(nodes) * (_FAN_OUT + 1), _FAN_OUT + 1)
+        for level in reversed(self._bounds):
+            bounds = level.take(nodes, axis=0)
+            remaining = np.minimum(remaining, np.nextafter(bounds[:, -1], 0))
+            children = (bounds > remaining[:, None]).argmax(axis=1) - 1
+            remaining -= bounds.take(rows + children)
             nodes = nodes * _FAN_OUT + children
         return nodes.reshape(fractions.shape)
 
     def _refresh(self) -> None:
-        nodes = np.flatnonzero(self._is_stale)
+        (nodes,) = self._is_stale.nonzero()
         if not len(nodes):
             return
         self._is_stale[nodes] = False
-        for level, ends, above in itertools.zip_longest(self._levels, self._ends, self._levels[1:]):
-            ends[nodes] = sums = level.take(nodes, axis=0).cumsum(axis=1)
-            if above is not None:
-                above.reshape(-1)[nodes] = sums[:, -1]
-                nodes = np.bincount(nodes // _FAN_OUT).nonzero()[0]
+        for level, bounds, above in zip(
+            self._levels, self._bounds, [*self._levels[1:], self._top], strict=True
+        ):
+            bounds[nodes, 1:] = sums = level.take(nodes, axis=0).cumsum(axis=1)
+            above.reshape(-1)[nodes] = sums[:, -1]
+            if above is not self._top:
+                (nodes,) = np.bincount(nodes // _FAN_OUT).nonzero()
+        self._top.cumsum(out=self._top_bounds[1:])
