@@ -1,11 +1,14 @@
 """Lanes that act with a held copy of the weights, while the learner runs ahead."""
 
+import itertools
+
 import jax
 import numpy as np
 import pytest
 
 import dopamine_memento as dm
 from dopamine_memento import devices
+from dopamine_memento.agents.race import Race
 from dopamine_memento.networks.inputs import Inputs
 from dopamine_memento.replay.frames import look_up, mirror_of
 from tests.helpers import results, started, task_bindings
@@ -75,6 +78,55 @@ def test_a_stop_changes_nothing_with_noisy_nets_and_stored_outputs(tmp_path):
     for budget in (330, 500, None):
         dm.train(tmp_path / "stopped", [], [*bindings, f"Runner.step_budget = {budget}"])
     assert results(tmp_path / "stopped") == results(tmp_path / "whole")
+
+
+@pytest.mark.parametrize(
+    "bindings",
+    [
+        [*MIRRORED, "JaxRainbowAgent.noise_scale = 0.5"],
+        ["JaxRainbowAgent.block_updates = 2", "create_agent.stored_outputs = ['q_values']"],
+        ["JaxRainbowAgent.block_updates = 11", "JaxRainbowAgent.min_replay_history = 0"],
+    ],
+    ids=["mirrored", "several blocks a round", "several rounds a block"],
+)
+def test_when_a_block_is_launched_changes_no_result(bindings, monkeypatch):
+    def run(*ways):
+        turns = itertools.cycle(ways)
+        monkeypatch.setattr(Race, "next_way", lambda *_: next(turns))
+        agent, rounds = started([*HELD, "JaxRainbowAgent.epsilon_decay_period = 50", *bindings])
+        observe, seen, early = agent.observe, [], 0
+
+        def watched(step, rewards):
+            nonlocal early
+            early += agent.updates > seen[-1][0] if seen else 0
+            observe(step, rewards)
+            seen.append((agent.updates, step.previous_action))
+
+        agent.observe = watched
+        for _ in range(70):
+            next(rounds)
+        return early, [seen, jax.device_get(jax.tree.leaves(agent.weights)), agent.get_state()]
+
+    (never, expected), (sometimes, mixed), (always, early) = (
+        run(False),
+        run(True, False, False),
+        run(True),
+    )
+    assert 0 == never < sometimes < always
+    np.testing.assert_equal(mixed, expected)
+    np.testing.assert_equal(early, expected)
+
+
+@pytest.mark.parametrize("first_winner", [False, True])
+def test_the_quicker_way_runs_until_a_later_trial_finds_it_slower(first_winner):
+    race, now, ways = Race(), 0.0, []
+    for number in range(19_200):
+        ways.append(race.next_way(now))
+        is_quicker = (ways[-1] == first_winner) == (number < 5000)
+        now += 1.0 if is_quicker else 1.1
+        now += 100 * (is_quicker and number % 40 == 0)  # A checkpoint.
+    assert ways[:96].count(True) == ways[9600:9696].count(True) == 48
+    assert set(ways[96:9600]) == {first_winner} and set(ways[9696:]) == {not first_winner}
 
 
 def test_a_single_lane_keeps_dopamines_order(tmp_path):

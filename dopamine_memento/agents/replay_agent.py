@@ -5,6 +5,7 @@ import bisect
 import collections
 import dataclasses
 import functools
+import time
 from collections.abc import Callable, Iterator
 from typing import Annotated, Literal, NamedTuple, Self
 
@@ -16,6 +17,7 @@ from annotated_types import Ge, Le
 from dopamine_memento import devices
 from dopamine_memento.agents.agent import Agent, Weights
 from dopamine_memento.agents.exploration import GREEDY, EpsilonGreedyAgent
+from dopamine_memento.agents.race import Race
 from dopamine_memento.interfaces import Count, CountOrZero, Fraction, State, Step, Tree
 from dopamine_memento.losses.terms import LossTerm
 from dopamine_memento.messages import UserError, ignore
@@ -97,6 +99,7 @@ class ReplayAgent(EpsilonGreedyAgent):
         self._sampled: list[tuple[np.ndarray, Transitions]] = []
         self._unreported: collections.deque[_Results] = collections.deque()
         self._held_params: Tree = None
+        self._race = Race()
         self._noise: np.ndarray | None = None  # With which the newest step is acted on.
         self._outputs: Outputs | None = None  # For that step, if they were begun ahead.
 
@@ -133,24 +136,28 @@ class ReplayAgent(EpsilonGreedyAgent):
             yield self.choose(self._outputs or self._act_on(step), drawn)
 
     def learn(self) -> None:
+        if self._holds_weights and self.experience.rows.stop % self.acting_rounds == 0:
+            self._hold_weights()
         while self.updates_in(self.steps) - self.updates >= self._block * (1 + len(self._sampled)):
             if not self.replay.can_sample:
-                return
+                break
             self._report_losses(blocks_left=int(self._holds_weights))
             self._sampled.append(self._sample_block())
             if not self._holds_weights:
                 self._launch_blocks()
+        # A device works in order. A block that is launched now delays the next actions, unless it
+        # ends while the lanes move. Otherwise `observe` launches it, while they stand still.
+        if self._holds_weights and self.updates and self._race.next_way(time.perf_counter()):
+            self._launch_blocks()
 
     def observe(self, step: Step, rewards: np.ndarray) -> None:
         self.replay.add(step, rewards, self._extras)
         self.count_steps(step)
         if self._holds_weights:
-            # A device works in order. With the actions ahead of the next block in its queue, it
-            # learns while the lanes move and the host samples.
-            if self.experience.rows[-1] % self.acting_rounds == 0:
-                self._held_params = devices.copy(self.weights.params)
+            if self.experience.rows.stop == 1:
+                self._hold_weights()
             self._draw_noise()
-            self._outputs = self._act_on(step) if self.epsilon < 1 else None
+            self._outputs = self._act_on(step) if self.updates else None
             self._launch_blocks()
         elif self._block == 1:
             # Dopamine's order: store, learn, set the priorities, and only then act.
@@ -221,7 +228,7 @@ class ReplayAgent(EpsilonGreedyAgent):
         super().take_over(parent, restore if self.stores_like(parent) else refill)
         self.replay.sampler.rng.bit_generator.state = own
         if self._holds_weights:  # The parent's copy may be of another network.
-            self._held_params = devices.copy(self.weights.params)
+            self._hold_weights()
             self._draw_noise()
         cadences = {(x.min_replay_history, x.update_period, x._block) for x in (self, parent)}
         if len(cadences) > 1:  # The parent's steps earn no updates at the new rate.
@@ -229,6 +236,9 @@ class ReplayAgent(EpsilonGreedyAgent):
 
     def _target_copies(self, updates: int) -> int:
         return (self.min_replay_history + updates * self.update_period) // self.target_update_period
+
+    def _hold_weights(self) -> None:
+        self._held_params = devices.copy(self.weights.params)
 
     def _draw_noise(self) -> None:
         self._noise = devices.draw_seeds(self.rng, self.run.num_lanes) if self.draws_noise else None
