@@ -29,6 +29,7 @@ _EMULATOR_STEP, _MESSAGE = 1 / 3400, 13e-6
 _WORKERS = 14
 _TARGETS = {32: 14_000, 256: 28_000}
 _RECORDED_STEPS = 3200
+_UNRECORDED_ROUNDS = 300  # At first, all lanes begin their episodes together.
 
 
 def _wait_until(moment: float) -> None:
@@ -104,13 +105,15 @@ def training(game: str, seconds: float, scratch: Path, *files: str) -> Iterator[
     with Config().extend([f"atari/{name}.gin" for name in files], bindings).active():
         setup = Setup()
     with setup.open_training_envs() as envs:
-        recording = itertools.islice(random_play(setup, envs), _RECORDED_STEPS // envs.num_lanes)
-        workers: Any = _Workers(list(recording))
+        play = random_play(setup, envs)
+        first_step = next(play)
+        last_round = _UNRECORDED_ROUNDS + _RECORDED_STEPS // envs.num_lanes
+        workers: Any = _Workers(list(itertools.islice(play, _UNRECORDED_ROUNDS, last_round)))
     agent, device = setup.agent, _Device()
     assert isinstance(agent, ReplayAgent)
     vars(agent).update(_act=device.act, update_block=device.update_block)
     agent.allocate()
-    agent.observe(workers.current_step(), np.zeros(setup.runner.num_envs))
+    agent.observe(first_step, np.zeros(setup.runner.num_envs))
     rounds = train_rounds(workers, agent, setup.rewards)
     while agent.steps < agent.experience_steps:  # As for most of a run, no memory is new.
         next(rounds)
