@@ -6,6 +6,7 @@ import json
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
+import jax
 import numpy as np
 from tqdm.auto import tqdm
 
@@ -251,6 +252,8 @@ class Training:
                 recent = np.mean([row["return"] for row in progress.episodes[-20:]])
                 self._bar.set_postfix_str(f"score {recent:.1f}", refresh=False)
             self._call(self._all_hooks, "after_round", episodes)
+        jax.block_until_ready(self.agent.weights)  # The last updates are part of training's time.
+        progress.seconds = time.monotonic() - began
 
     def _evaluate(self) -> tuple[list[State], State]:
         iteration, began = self._progress.iterations, time.monotonic()
