@@ -8,6 +8,7 @@ import pytest
 
 import dopamine_memento as dm
 from dopamine_memento import devices
+from dopamine_memento.agents.q_learning import JaxRainbowAgent
 from dopamine_memento.agents.race import Race
 from dopamine_memento.networks.inputs import Inputs
 from dopamine_memento.replay.frames import look_up, mirror_of
@@ -115,6 +116,21 @@ def test_when_a_block_is_launched_changes_no_result(bindings, monkeypatch):
     assert 0 == never < sometimes < always
     np.testing.assert_equal(mixed, expected)
     np.testing.assert_equal(early, expected)
+
+
+def test_a_subclass_with_its_own_observe_sees_every_block_launched_there(monkeypatch):
+    def observe(agent, step, rewards):
+        before = agent.updates
+        plain(agent, step, rewards)
+        seen.append(agent.updates - before)
+
+    plain, seen = JaxRainbowAgent.observe, []
+    monkeypatch.setattr(JaxRainbowAgent, "observe", observe)
+    monkeypatch.setattr(Race, "next_way", lambda *_: True)
+    agent, rounds = started(HELD)
+    while agent.updates < 40:
+        next(rounds)
+    assert sum(seen) == agent.updates
 
 
 @pytest.mark.parametrize("first_winner", [False, True])

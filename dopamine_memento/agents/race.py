@@ -2,7 +2,7 @@
 
 import statistics
 
-_STRETCH = 8  # Rounds. The first after a change of way is typical of neither.
+_STRETCH = 8  # Rounds of one way. The first is typical of neither, so most must not be first.
 _TRIAL = 12 * _STRETCH
 _PERIOD = 100 * _TRIAL
 

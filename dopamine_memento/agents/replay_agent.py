@@ -99,7 +99,9 @@ class ReplayAgent(EpsilonGreedyAgent):
         self._sampled: list[tuple[np.ndarray, Transitions]] = []
         self._unreported: collections.deque[_Results] = collections.deque()
         self._held_params: Tree = None
-        self._race = Race()
+        # A subclass's own `learn` or `observe` might notice which of them launched a block.
+        is_own = (type(self).learn, type(self).observe) == (ReplayAgent.learn, ReplayAgent.observe)
+        self._race = Race() if self._holds_weights and is_own else None
         self._noise: np.ndarray | None = None  # With which the newest step is acted on.
         self._outputs: Outputs | None = None  # For that step, if they were begun ahead.
 
@@ -137,7 +139,7 @@ class ReplayAgent(EpsilonGreedyAgent):
 
     def learn(self) -> None:
         if self._holds_weights and self.experience.rows.stop % self.acting_rounds == 0:
-            self._hold_weights()
+            self._hold_weights()  # For the next step, and before either launch.
         while self.updates_in(self.steps) - self.updates >= self._block * (1 + len(self._sampled)):
             if not self.replay.can_sample:
                 break
@@ -147,16 +149,17 @@ class ReplayAgent(EpsilonGreedyAgent):
                 self._launch_blocks()
         # A device works in order. A block that is launched now delays the next actions, unless it
         # ends while the lanes move. Otherwise `observe` launches it, while they stand still.
-        if self._holds_weights and self.updates and self._race.next_way(time.perf_counter()):
+        if self._race and self.updates and self._race.next_way(time.perf_counter()):
             self._launch_blocks()
 
     def observe(self, step: Step, rewards: np.ndarray) -> None:
         self.replay.add(step, rewards, self._extras)
         self.count_steps(step)
         if self._holds_weights:
-            if self.experience.rows.stop == 1:
+            if self.experience.rows.stop == 1:  # No `learn` comes before the first step.
                 self._hold_weights()
             self._draw_noise()
+            # Until updates begin, actions have nothing to get ahead of, and may all be random.
             self._outputs = self._act_on(step) if self.updates else None
             self._launch_blocks()
         elif self._block == 1:

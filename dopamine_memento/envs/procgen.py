@@ -137,11 +137,11 @@ class _Pool:
         self._is_moving = True
 
     def step(self, place: int, action: int) -> Outcome:
+        """If the copy has been sent an action ahead, this must be the same one."""
+        self._wait()
         if place not in self._outcomes:
+            self.send({place: action})
             self._wait()
-            if place not in self._outcomes:
-                self.send({place: action})
-                self._wait()
         return self._outcomes.pop(place)
 
     def _wait(self) -> None:

@@ -25,7 +25,8 @@ def dense_product(x: jax.Array, kernel: jax.Array, dimensions: Any, **options: A
     """`lax.dot_general` for `nn.Dense`.
 
     For a small batch, Eigen finds `kernel @ gradient.T` up to seven times as fast as
-    `gradient @ kernel.T`, which is the form that differentiation gives.
+    `gradient @ kernel.T`, which is the form that differentiation gives. The CPU's products have
+    only one precision, so `options` do not matter there.
     """
     if x.ndim == 2 and len(x) < kernel.shape[1] and not devices.on_accelerator():
         return _multiply_few_rows(x, kernel)

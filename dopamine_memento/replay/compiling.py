@@ -42,7 +42,7 @@ def compile_block(update: Update, targets: Callable[[Tree, Tree], Tree] | None =
     each batch's `target` ahead, and so must read only what `update` leaves alone.
 
     Each call has a fixed cost, so a block is one scan. But on the CPU, convolution gradients run
-    ten times slower inside a scan, so an update that has any gets a call per batch.
+    ten times slower inside a scan, so an update with a convolution gets a call per batch.
     """
     jit = functools.partial(jax.jit, donate_argnums=0, compiler_options=devices.compiler_options())
 

@@ -18,12 +18,15 @@ class SumTree:
         while not self._levels or size > _ROOT_FAN_OUT:
             size = math.ceil(size / _FAN_OUT)
             self._levels.append(np.zeros((size, _FAN_OUT)))
-        self.leaves = self._levels[0].reshape(-1)
         self._top = np.zeros(size)  # The root's children.
         # Running sums within each node, which begin at 0. They wait until they are needed.
         self._bounds = [np.zeros((len(level), _FAN_OUT + 1)) for level in self._levels]
         self._top_bounds = np.zeros(size + 1)
         self._is_stale = np.zeros(len(self._levels[0]), bool)
+
+    @property
+    def leaves(self) -> np.ndarray:
+        return self._levels[0].reshape(-1)
 
     @property
     def total(self) -> float:
