@@ -80,9 +80,9 @@ def test_a_run_that_is_stopped_moved_and_extended_equals_an_unbroken_one(
     observe = ReplayAgent.observe
 
     def observe_and_signal(agent, step, rewards):
-        before = agent.updates
+        before = agent.steps
         observe(agent, step, rewards)
-        if before < 260 <= agent.updates:
+        if before < 1250 <= agent.steps:
             os.kill(os.getpid(), signal.SIGTERM)
 
     monkeypatch.setattr(ReplayAgent, "observe", observe_and_signal)
